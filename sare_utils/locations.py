@@ -1,0 +1,15 @@
+"""Where the book's sources are, and where output goes."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent
+# Holds book/, data/ and notebooks/: inside an installed wheel, or else the checkout.
+SOURCES = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
+
+
+def output_dir(out: str | Path | None = None) -> Path:
+    """`out`, or by default `output/`. Jupyter starts in `notebooks/`, and shares the checkout's output."""
+    if out is not None:
+        return Path(out).expanduser().resolve()
+    here = Path.cwd().resolve()
+    return (SOURCES if here == SOURCES / "notebooks" else here) / "output"

@@ -1,0 +1,54 @@
+"""The settings of a run, declared once for the Python functions, the flags and the notebooks."""
+
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any
+
+from sare_utils.errors import SareError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_DATASET = "builtin"
+BUILTIN_N, PAPER_N = 96, 800
+PAPER_MODELS = ("meta-llama/Llama-3.2-3B-Instruct", "microsoft/Phi-4-mini-instruct", "google/gemma-3-4b-it")
+PAPER_DATASETS = ("gsm8k", "math", "csqa", "strategyqa", "hotpotqa", "musique")
+STEP_MODES = ("auto", "headers", "paragraphs", "lines")
+
+
+def _setting(default: Any, kind: type, about: str, least: float | None = None) -> Any:
+    return field(default=default, metadata={"kind": kind, "about": about, "least": least})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything about a run but its model and dataset. The defaults are the paper's."""
+
+    n: int | None = _setting(None, int, f"problems a dataset ({BUILTIN_N} built-in ones, else {PAPER_N})", 1)
+    seed: int = _setting(0, int, "seed of the sample and of the decoding", 0)
+    temperature: float = _setting(0.7, float, "sampling temperature; 0 is greedy", 0)
+    top_p: float = _setting(0.9, float, "probability mass to sample from")
+    max_new_tokens: int = _setting(512, int, "longest response", 1)
+    retries: int = _setting(5, int, "further attempts at a response with no final answer", 0)
+    prompt: str = _setting("auto", str, "auto, zero-shot, one-shot, or your own text holding {question}")
+    chat_template_args: dict[str, Any] | None = _setting(None, dict, "chat template arguments, as JSON")
+    allow_truncation: bool = _setting(False, bool, "carry on though most traces hit the token limit")
+    steps: str = _setting("auto", str, f"how to split a response: {', '.join(STEP_MODES)}")
+    dtype: str | None = _setting(None, str, "float32, bfloat16 or float16 (the fastest safe one)")
+    device: str | None = _setting(None, str, "cpu, cuda, cuda:1, mps, ... (the fastest one)")
+    batch_size: int | None = _setting(None, int, "most sequences at once (from the free memory)", 1)
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            name, value = setting.name, getattr(self, setting.name)
+            kind, least = setting.metadata["kind"], setting.metadata["least"]
+            if value is None and setting.default is None:
+                continue
+            if not isinstance(value, {int: Integral, float: Real}.get(kind, kind)):
+                raise SareError(f"{name} must be of type {kind.__name__}, not {value!r}.")
+            if least is not None and not least <= value < float("inf"):
+                raise SareError(f"{name} must be at least {least}, not {value}.")
+            # 1 and 1.0 are one setting, and must name one folder.
+            object.__setattr__(self, name, kind(value))
+        if not 0 < self.top_p <= 1:
+            raise SareError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
+        if self.steps not in STEP_MODES:
+            raise SareError(f"steps must be one of {', '.join(STEP_MODES)}, not {self.steps!r}.")
