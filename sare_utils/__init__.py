@@ -11,7 +11,7 @@ _EXPORTS = {
     "problems": ["load_problems"],
     "geometry": ["cka"],
     "store": ["Run", "load_run"],
-    "models": ["load_model"],
+    "loading": ["load_model"],
     "generation": ["generate"],
     "measurement": ["measure"],
     "pipeline": ["ensure_run", "ensure_runs"],

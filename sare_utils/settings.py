@@ -12,6 +12,16 @@ BUILTIN_N, PAPER_N = 96, 800
 PAPER_MODELS = ("meta-llama/Llama-3.2-3B-Instruct", "microsoft/Phi-4-mini-instruct", "google/gemma-3-4b-it")
 PAPER_DATASETS = ("gsm8k", "math", "csqa", "strategyqa", "hotpotqa", "musique")
 STEP_MODES = ("auto", "headers", "paragraphs", "lines")
+DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+
+
+def dtype_name(dtype: object) -> str:
+    """The full name of a dtype given by either of its names, or as a torch dtype."""
+    given = str(dtype).removeprefix("torch.").lower()
+    for names in DTYPES.items():
+        if given in names:
+            return names[0]
+    raise SareError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
 
 
 def _setting(default: Any, kind: type, about: str, least: float | None = None) -> Any:
@@ -52,3 +62,5 @@ class Settings:
             raise SareError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
         if self.steps not in STEP_MODES:
             raise SareError(f"steps must be one of {', '.join(STEP_MODES)}, not {self.steps!r}.")
+        if self.dtype:
+            object.__setattr__(self, "dtype", dtype_name(self.dtype))

@@ -1,0 +1,68 @@
+"""What the machine offers: the device, the fastest safe dtype, and free memory."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from sare_utils.errors import SareError
+
+GB = 10**9
+
+
+class Appetite(NamedTuple):
+    """How much work a kind of device wants at once."""
+
+    rows: int  # more live sequences than this gain little
+    idle_rows: int  # up to here a pass costs about what reading the weights does
+    pass_tokens: int  # known tokens in one forward pass
+    logit_cells: int  # rows x vocabulary handled at once: the CPU's cache, or a small part of a GPU
+
+
+def appetite(device: torch.device) -> Appetite:
+    if device.type == "cuda":
+        return Appetite(rows=1024, idle_rows=256, pass_tokens=8192, logit_cells=2**26)
+    return Appetite(rows=96, idle_rows=16, pass_tokens=768, logit_cells=2**20)
+
+
+def choose_device(name: str | None) -> torch.device:
+    found = torch.accelerator.current_accelerator(check_available=True)
+    try:
+        device = torch.device(name or found or "cpu")
+        torch.empty(1, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise SareError(f"Device {name!r} is not available. This machine has: {found or 'cpu'}.") from error
+    return device
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether bfloat16 products run in hardware. Emulated, they are slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "cpu":
+        return torch.cpu._is_avx512_bf16_supported()
+    return True
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that can still be allocated on `device`."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    return min(psutil.virtual_memory().available, _container_headroom())
+
+
+def cache_budget(device: torch.device) -> int:
+    """Bytes for live sequences, leaving room for a pass's temporaries and for other programs."""
+    free = free_memory(device)
+    return int(0.8 * (free - 2 * GB)) if device.type == "cuda" else min(int(0.6 * free), 6 * GB)
+
+
+def _container_headroom(group: Path = Path("/sys/fs/cgroup")) -> int:
+    """In a container, the host's free memory is not ours to use."""
+    limit = group / "memory.max"
+    if not limit.exists() or limit.read_text().strip() == "max":
+        return 2**62
+    usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+    return int(limit.read_text()) - int(usage["anon"])

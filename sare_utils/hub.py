@@ -1,0 +1,111 @@
+"""Find a model's files, and say quickly why the Hub will not give them."""
+
+import hashlib
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from threading import Thread
+from typing import TypeVar
+
+from sare_utils.errors import SareError
+
+PATIENCE_SECONDS = 8
+_MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.txt"]
+T = TypeVar("T")
+
+
+def promptly(ask: Callable[[], T]) -> T:
+    """`ask()`, or a TimeoutError. Left alone, the Hub's client retries a dead network for minutes."""
+    answer: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            answer.set_result(ask())
+        except Exception as error:
+            answer.set_exception(error)
+
+    Thread(target=work, daemon=True).start()
+    return answer.result(PATIENCE_SECONDS)
+
+
+def model_name(model: str | Path) -> str:
+    """A Hub id as it is, and a folder by its full path."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return str(folder.resolve())
+    if isinstance(model, Path) or model.startswith((".", "/", "~")) or model.count("/") > 1:
+        raise SareError(f"There is no model folder {model}. A Hub id looks like owner/name.")
+    return model
+
+
+def folder_revision(name: str) -> str | None:
+    """A stamp that changes when a model folder's files do. None for a Hub id."""
+    if not Path(name).is_dir():
+        return None
+    files = sorted(file for pattern in _MODEL_FILES for file in Path(name).glob(pattern))
+    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]
+
+
+def fetch_model(name: str, revision: str | None = None) -> tuple[Path, str]:
+    """The folder that holds the model, and its revision. A whole copy in the cache needs no network."""
+    if stamp := folder_revision(name):
+        return Path(name), stamp
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    config = try_to_load_from_cache(name, "config.json", revision=revision)
+    if isinstance(config, str) and _is_whole(Path(config).parent):
+        return Path(config).parent, Path(config).parent.name
+    check_access(name, revision)
+    try:
+        folder = snapshot_download(
+            name, revision=revision, allow_patterns=_MODEL_FILES, ignore_patterns=["*/*", "consolidated*"]
+        )
+    except Exception as error:
+        raise SareError(f"The download of {name} failed ({error}). Run again to resume it.") from error
+    return Path(folder), Path(folder).name
+
+
+def _is_whole(folder: Path) -> bool:
+    shards = list(folder.glob("model-*-of-*.safetensors"))
+    has_shards = bool(shards) and len(shards) == int(shards[0].stem.rsplit("-", 1)[1])
+    has_weights = has_shards or (folder / "model.safetensors").exists()
+    needed = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
+    return has_weights and all((folder / file).exists() for file in needed)
+
+
+def check_access(name: str, revision: str | None = None) -> None:
+    """Raise, with the way out, unless the Hub would serve this model."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    try:
+        promptly(lambda: get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision)))
+    except errors.HfHubHTTPError as error:
+        if isinstance(error, errors.GatedRepoError) or error.response.status_code == 403:
+            raise SareError(
+                f"{name} is gated, or refused to this machine. Accept its licence at "
+                f"https://huggingface.co/{name}, then run `hf auth login`. Or give a folder as the model."
+            ) from error
+        raise SareError(
+            f"The Hub does not serve a model {name} (HTTP {error.response.status_code}). Check the spelling; "
+            "for a private model, run `hf auth login`. Or give a folder as the model."
+        ) from error
+    except errors.HFValidationError as error:
+        raise SareError(f"{name!r} is neither a folder nor a Hub id such as owner/name.") from error
+    except Exception as error:
+        raise SareError(
+            f"Cannot reach the Hugging Face Hub for {name} ({type(error).__name__}). "
+            "Check the network, or give a folder that holds the model."
+        ) from error
+
+
+def dataset_trouble(hub_id: str) -> str | None:
+    """Why the Hub will not serve this dataset, if it will not."""
+    from huggingface_hub import dataset_info
+
+    try:
+        promptly(lambda: dataset_info(hub_id))
+    except Exception as error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        return f"HTTP {status}" if status else type(error).__name__
+    return None

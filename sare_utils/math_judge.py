@@ -1,0 +1,74 @@
+"""math-verify, in a process of its own.
+
+Its time limit is `signal.alarm`, which fails in a thread and on Windows, and cannot stop a power
+such as 9^{9^{9^9}}. A process can always be stopped.
+"""
+
+import atexit
+import json
+import subprocess
+import sys
+from threading import Lock, Timer
+
+PATIENCE_SECONDS = 5
+_turn = Lock()
+_running: list["subprocess.Popen[str]"] = []
+
+
+def equivalent(gold: str, answer: str) -> bool:
+    """Whether two LaTeX expressions are the same answer. One that takes too long to decide is not."""
+    with _turn:
+        judge = _judge()
+        assert judge.stdin and judge.stdout
+        deadline = Timer(PATIENCE_SECONDS, judge.kill)
+        deadline.start()
+        try:
+            print(json.dumps([gold, answer]), file=judge.stdin, flush=True)
+            verdict = judge.stdout.readline()
+        except BaseException:  # after an interrupt, its late verdict would answer the next question
+            _stop()
+            raise
+        finally:
+            deadline.cancel()
+        if not verdict:
+            _stop()
+        return verdict.strip() == "True"
+
+
+def _judge() -> "subprocess.Popen[str]":
+    if _running and _running[0].poll() is not None:
+        _stop()
+    if not _running:
+        pipe = subprocess.PIPE
+        judge = subprocess.Popen([sys.executable, "-P", __file__], stdin=pipe, stdout=pipe, text=True)
+        if not (judge.stdout and judge.stdout.readline()):
+            raise RuntimeError("math-verify did not start; its error is above.")
+        _running.append(judge)
+    return _running[0]
+
+
+@atexit.register
+def _stop() -> None:
+    while _running:
+        with _running.pop() as judge:
+            judge.kill()
+
+
+def _serve() -> None:
+    import logging
+
+    from math_verify import LatexExtractionConfig, parse, verify
+
+    logging.disable()
+    print("ready", flush=True)
+    for line in sys.stdin:
+        # Unboxed, 2\sqrt{3} would be read as 2.
+        gold, answer = (
+            parse(f"\\boxed{{{text}}}", [LatexExtractionConfig(boxed_match_priority=0)], parsing_timeout=None)
+            for text in json.loads(line)
+        )
+        print(verify(gold, answer, timeout_seconds=None), flush=True)
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,149 @@
+"""The second model stage: read each trace once, and measure its steps."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from sare_utils import engine
+from sare_utils.engine.jobs import Activations, Transcript
+from sare_utils.errors import SareError
+from sare_utils.meter import POOLED_COLUMNS, STEP_COLUMNS, Meter, Row, Rows
+from sare_utils.models import LanguageModel
+from sare_utils.progress import Progress
+from sare_utils.settings import Settings
+from sare_utils.steps import Alignment, align, token_ends
+
+log = logging.getLogger(__name__)
+
+
+class Measurement(NamedTuple):
+    traces: pd.DataFrame  # the given rows, with their length and confidence
+    steps: pd.DataFrame  # a row for each step
+    pooled: pd.DataFrame  # mean states at two depths, of each step and (step 0) the whole response
+
+
+def measure(
+    lm: LanguageModel,
+    traces: pd.DataFrame,
+    steps: str = Settings.steps,
+    *,
+    chat_template_args: dict[str, Any] | None = None,
+    batch_size: int | None = None,
+) -> Measurement:
+    """Energy, depth profile, spectrum and confidence for every step of every trace.
+
+    A trace needs `response`, and `prompt` (the exact text before it), `messages` or `question`. It may
+    bring its own `id`, `token_ids` and `steps`. One that cannot be measured says why in `unmeasured`.
+    """
+    settings = Settings(steps=steps, chat_template_args=chat_template_args, batch_size=batch_size)
+    traces = pd.DataFrame(traces)
+    if "response" not in traces or traces.empty:
+        raise SareError(f"The traces need rows, and a column named response. They have: {list(traces.columns)}.")
+    if "id" not in traces:
+        traces = traces.assign(id=range(len(traces)))
+    if traces["id"].isna().any() or traces["id"].duplicated().any():
+        raise SareError("Each trace needs an id of its own. Mend the id column, or drop it to number the rows.")
+
+    meter, found = Meter(lm), Rows([], [], [])
+
+    def collect() -> None:
+        for whole, part in zip(found, meter.take(), strict=True):
+            whole += part
+
+    inputs = traces.filter(["id", "response", "prompt", "messages", "question", "token_ids", "steps"])
+    read_traces(lm, inputs.to_dict("records"), settings, meter, lambda: collect() if meter.is_full else None)
+    collect()
+    order = {trace_id: place for place, trace_id in enumerate(traces["id"])}
+    for table in found:
+        table.sort(key=lambda row: order[row["id"]])
+    report_gaps(found.traces)
+    added = pd.DataFrame(found.traces, index=traces.index).drop(columns=inputs.columns)
+    return Measurement(
+        traces.assign(**{name: column.to_numpy() for name, column in added.items()}),
+        pd.DataFrame(found.steps, columns=STEP_COLUMNS),
+        pd.DataFrame(found.pooled, columns=POOLED_COLUMNS),
+    )
+
+
+def report_gaps(traces: Sequence[Row]) -> None:
+    for reason, count in Counter(trace["unmeasured"] for trace in traces if trace["unmeasured"]).items():
+        log.warning("%d of %d traces have no energies: %s.", count, len(traces), reason)
+    if undefined := sum(trace["undefined_steps"] for trace in traces):
+        log.warning("%d steps have no energy: CKA is undefined for one token or constant states.", undefined)
+
+
+def read_traces(
+    lm: LanguageModel, traces: Sequence[Row], settings: Settings, meter: Meter, on_trace: Callable[[], None]
+) -> None:
+    """Feed every trace to the meter, by teacher forcing. Bad input is found before the model runs."""
+    transcripts, aligned = [], {}
+    for index, trace in enumerate(traces):
+        try:
+            transcript = _transcript(lm, index, trace, settings)
+            if transcript.length > lm.context:
+                meter.skip(trace, len(transcript.response), f"longer than the context of {lm.context} tokens")
+            elif not transcript.response:
+                meter.skip(trace, 0, "empty response")
+            else:
+                aligned[index] = steps_of(lm, transcript.response, settings.steps, _listed(trace.get("steps")))
+                transcripts.append(transcript)
+        except SareError as error:
+            raise SareError(f"Trace {trace['id']}: {error}") from error
+
+    def on_read(transcript: Transcript, activations: Activations) -> None:
+        meter.add(traces[transcript.row], *aligned[transcript.row], activations)
+        on_trace()
+        progress.add_tokens(len(transcript.response))
+        progress.update()
+
+    if transcripts:
+        engine.engine_name(lm)  # its self-check may speak, and should do so above the bar
+        tokens = sum(len(transcript.response) for transcript in transcripts)
+        with Progress("Measuring", len(transcripts), tokens) as progress:
+            engine.read(lm, transcripts, on_read, settings.batch_size)
+
+
+def steps_of(
+    lm: LanguageModel, ids: list[int], mode: str, supplied: list[str] | None = None
+) -> tuple[str, Alignment]:
+    """The text as the model reads it, which a tokenizer may have normalised, and its steps."""
+    if supplied is not None:
+        if not all(isinstance(step, str) for step in supplied):
+            raise SareError("steps must be a list of texts.")
+        supplied = [lm.decode(lm.encode(step)) for step in supplied]
+    text = lm.decode(ids)
+    return text, align(text, token_ends(ids, lm.decode), mode, supplied)
+
+
+def _listed(value: object) -> list[Any] | None:
+    """A cell's list. pandas leaves NaN where a row has none."""
+    return list(value) if isinstance(value, list | tuple | np.ndarray) and len(value) else None
+
+
+def _transcript(lm: LanguageModel, index: int, trace: Row, settings: Settings) -> Transcript:
+    response, prompt = trace["response"], trace.get("prompt")
+    if not isinstance(response, str):
+        raise SareError(f"its response must be text, not {response!r}.")
+    if not isinstance(prompt, str):
+        messages = _listed(trace.get("messages"))
+        if messages is None and not isinstance(trace.get("question"), str):
+            raise SareError("it needs a prompt, messages or a question.")
+        messages = messages or [{"role": "user", "content": trace["question"]}]
+        if messages[-1]["role"] == "assistant" and messages[-1]["content"] == response:
+            messages = messages[:-1]
+        prompt = lm.chat_prompt(messages, settings.chat_template_args)
+    prompt_ids = lm.encode_prompt(prompt)
+
+    given = [int(token) for token in _listed(trace.get("token_ids")) or []]
+    if given and all(0 <= token < lm.vocabulary for token in given):
+        for ids in (given, given[:-1] if given[-1] in lm.stop_ids else given):
+            if lm.decode(ids) == response:
+                return Transcript(index, prompt_ids, ids)
+    # Alone, a response can gain a leading space that it does not have after its prompt.
+    joint = lm.encode_prompt(prompt + response)
+    splits_cleanly = joint[: len(prompt_ids)] == prompt_ids
+    return Transcript(index, prompt_ids, joint[len(prompt_ids) :] if splits_cleanly else lm.encode(response))
