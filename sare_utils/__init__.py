@@ -6,6 +6,7 @@ from typing import Any
 # Names load on first use, so that importing the package loads neither torch nor pandas.
 _EXPORTS = {
     "errors": ["SareError"],
+    "settings": ["Analysis", "Settings"],
     "steps": ["split_steps"],
     "grading": ["grade"],
     "problems": ["load_problems"],
@@ -14,6 +15,9 @@ _EXPORTS = {
     "loading": ["load_model"],
     "generation": ["generate"],
     "measurement": ["measure"],
+    "states": ["find_states", "transition_matrix", "energy_velocities"],
+    "features": ["trace_features"],
+    "detection": ["Cases", "detect", "as_published"],
     "pipeline": ["ensure_run", "ensure_runs"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -13,7 +13,9 @@ KINDS = ("number", "math", "choice", "boolean", "text")
 
 _FINAL = re.compile(r"the final answer is\b", re.IGNORECASE)
 _TAGGED = re.compile(r"<answer>(.{0,2000}?)</answer>", re.DOTALL)
-_FALLBACKS = [re.compile(p, re.MULTILINE) for p in (r"(?<!#)####(?!#| *Step)", r"^A:", r"(?i)the answer is\b")]
+_FALLBACKS = [
+    re.compile(p, re.MULTILINE) for p in (r"(?<!#)####(?!#| *Step)", r"^A:", r"(?i)the answer is\b")
+]
 _ECHO = r"[(\[{<]\s*(?:number|answer|letter|yes or no|true or false)\s*[)\]}>]"
 _LEAD_IN = re.compile(rf"(?:[\s:]|\*+|{_ECHO}(?=[ \t]*:))*", re.IGNORECASE)
 _DISPLAY = re.compile(r"\$\$(.+?)\$\$|\\\[(.+?)\\\]", re.DOTALL)
@@ -119,7 +121,9 @@ def _read_maths(line: str) -> str | None:
 
 def _plain_numbers(text: str) -> str:
     text = re.sub(r"\{,\}|,\\!|(?<=\d)\\,", ",", text.replace("\u2212", "-").replace("\\$", "$"))
-    text = re.sub(r"(\d?) ?\\[dt]?frac\{(\d+)\}\{(\d+)\}", lambda m: f"{m[1] and m[1] + ' '}{m[2]}/{m[3]}", text)
+    text = re.sub(
+        r"(\d?) ?\\[dt]?frac\{(\d+)\}\{(\d+)\}", lambda m: f"{m[1] and m[1] + ' '}{m[2]}/{m[3]}", text
+    )
     return text.replace("$-", "-$")
 
 

@@ -3,3 +3,7 @@
 
 class SareError(ValueError):
     """Bad input or an unusable environment. The message names the cause and the way out."""
+
+
+class CannotCompute(SareError):
+    """The data is too little, or too uniform, for this result. The book says so and carries on."""

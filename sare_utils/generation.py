@@ -10,6 +10,7 @@ from sare_utils import engine, prompts
 from sare_utils.answers import extract_answer, has_final_answer
 from sare_utils.engine.jobs import Activations, Decoding, Request
 from sare_utils.engine.sampling import Sampler
+from sare_utils.columns import Row
 from sare_utils.errors import SareError
 from sare_utils.grading import grade, grade_as_published
 from sare_utils.models import LanguageModel
@@ -17,7 +18,6 @@ from sare_utils.problems import as_problems, digest
 from sare_utils.progress import Progress
 from sare_utils.settings import Settings
 
-Row = dict[str, Any]
 # The truncation guard watches this many first problems. Fewer than half as many tell nothing.
 WATCHED = 16
 
@@ -128,7 +128,9 @@ def write_traces(
             else:
                 on_finish(request, [], None)
         sampler = Sampler(settings.temperature, settings.top_p)
-        job = Decoding(queue, sampler, lm.stop_ids, on_finish, on_tokens, settings.batch_size, keep_activations)
+        job = Decoding(
+            queue, sampler, lm.stop_ids, on_finish, on_tokens, settings.batch_size, keep_activations
+        )
         engine.decode(lm, job)
 
 
@@ -138,7 +140,9 @@ def _graded(lm: LanguageModel, problem: Row, response: str, parsed: bool) -> Row
     return {
         "answer": extract_answer(response, kind, choices) or "",
         # A trace that never parses counts as wrong, as in the paper's Table 4.
-        "correct": (parsed and grade(response, gold, kind, list(problem["aliases"]), choices)) if known else None,
+        "correct": (parsed and grade(response, gold, kind, list(problem["aliases"]), choices))
+        if known
+        else None,
         "correct_paper": grade_as_published(response, gold, kind) if known else None,
         "question_tokens": len(lm.encode(problem["question"])),
     }

@@ -66,3 +66,11 @@ def _container_headroom(group: Path = Path("/sys/fs/cgroup")) -> int:
         return 2**62
     usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
     return int(limit.read_text()) - int(usage["anon"])
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type != "cpu":
+        return device.type
+    return f"CPU ({torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads)"

@@ -48,33 +48,53 @@ def folder_revision(name: str) -> str | None:
 
 
 def fetch_model(name: str, revision: str | None = None) -> tuple[Path, str]:
-    """The folder that holds the model, and its revision. A whole copy in the cache needs no network."""
+    """The folder that holds the model, and its revision."""
     if stamp := folder_revision(name):
         return Path(name), stamp
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import snapshot_download
 
-    config = try_to_load_from_cache(name, "config.json", revision=revision)
-    if isinstance(config, str) and _is_whole(Path(config).parent):
-        return Path(config).parent, Path(config).parent.name
-    check_access(name, revision)
+    if (folder := local_copy(name, revision)) is None:
+        try:
+            ignored = ["*/*", "consolidated*"]  # the same weights again, for other libraries
+            found = snapshot_download(
+                name, revision=revision, allow_patterns=_MODEL_FILES, ignore_patterns=ignored
+            )
+        except Exception as error:
+            raise SareError(f"The download of {name} failed ({error}). Run again to resume it.") from error
+        folder = Path(found)
+    return folder, folder.name
+
+
+def local_copy(name: str, revision: str | None = None) -> Path | None:
+    """The model's folder, or None if the Hub has it to download. Raises if there is neither."""
+    if Path(name).is_dir():
+        return Path(name)
+    from huggingface_hub import errors, try_to_load_from_cache
+
     try:
-        folder = snapshot_download(
-            name, revision=revision, allow_patterns=_MODEL_FILES, ignore_patterns=["*/*", "consolidated*"]
-        )
-    except Exception as error:
-        raise SareError(f"The download of {name} failed ({error}). Run again to resume it.") from error
-    return Path(folder), Path(folder).name
+        config = try_to_load_from_cache(name, "config.json", revision=revision)
+    except errors.HFValidationError as error:
+        raise SareError(f"{name!r} is neither a folder nor a Hub id such as owner/name.") from error
+    folder = Path(config).parent if isinstance(config, str) and _has_weights(Path(config).parent) else None
+    small_files = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
+    if folder and all((folder / file).exists() for file in small_files):
+        return folder
+    try:
+        _check_access(name, revision)
+    except SareError:
+        if folder:
+            return folder
+        raise
+    return None
 
 
-def _is_whole(folder: Path) -> bool:
+def _has_weights(folder: Path) -> bool:
     shards = list(folder.glob("model-*-of-*.safetensors"))
     has_shards = bool(shards) and len(shards) == int(shards[0].stem.rsplit("-", 1)[1])
-    has_weights = has_shards or (folder / "model.safetensors").exists()
-    needed = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
-    return has_weights and all((folder / file).exists() for file in needed)
+    return has_shards or (folder / "model.safetensors").exists()
 
 
-def check_access(name: str, revision: str | None = None) -> None:
+def _check_access(name: str, revision: str | None = None) -> None:
     """Raise, with the way out, unless the Hub would serve this model."""
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
@@ -90,8 +110,6 @@ def check_access(name: str, revision: str | None = None) -> None:
             f"The Hub does not serve a model {name} (HTTP {error.response.status_code}). Check the spelling; "
             "for a private model, run `hf auth login`. Or give a folder as the model."
         ) from error
-    except errors.HFValidationError as error:
-        raise SareError(f"{name!r} is neither a folder nor a Hub id such as owner/name.") from error
     except Exception as error:
         raise SareError(
             f"Cannot reach the Hugging Face Hub for {name} ({type(error).__name__}). "

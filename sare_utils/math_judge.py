@@ -6,6 +6,8 @@ such as 9^{9^{9^9}}. A process can always be stopped.
 
 import atexit
 import json
+import logging
+import signal
 import subprocess
 import sys
 from threading import Lock, Timer
@@ -55,8 +57,7 @@ def _stop() -> None:
 
 
 def _serve() -> None:
-    import logging
-
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then stops us
     from math_verify import LatexExtractionConfig, parse, verify
 
     logging.disable()

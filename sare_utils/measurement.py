@@ -11,7 +11,8 @@ import pandas as pd
 from sare_utils import engine
 from sare_utils.engine.jobs import Activations, Transcript
 from sare_utils.errors import SareError
-from sare_utils.meter import POOLED_COLUMNS, STEP_COLUMNS, Meter, Row, Rows
+from sare_utils.columns import POOLED_COLUMNS, STEP_COLUMNS, Row
+from sare_utils.meter import Meter, Rows
 from sare_utils.models import LanguageModel
 from sare_utils.progress import Progress
 from sare_utils.settings import Settings
@@ -42,11 +43,15 @@ def measure(
     settings = Settings(steps=steps, chat_template_args=chat_template_args, batch_size=batch_size)
     traces = pd.DataFrame(traces)
     if "response" not in traces or traces.empty:
-        raise SareError(f"The traces need rows, and a column named response. They have: {list(traces.columns)}.")
+        raise SareError(
+            f"The traces need rows, and a column named response. They have: {list(traces.columns)}."
+        )
     if "id" not in traces:
         traces = traces.assign(id=range(len(traces)))
     if traces["id"].isna().any() or traces["id"].duplicated().any():
-        raise SareError("Each trace needs an id of its own. Mend the id column, or drop it to number the rows.")
+        raise SareError(
+            "Each trace needs an id of its own. Mend the id column, or drop it to number the rows."
+        )
 
     meter, found = Meter(lm), Rows([], [], [])
 
@@ -89,7 +94,9 @@ def read_traces(
             elif not transcript.response:
                 meter.skip(trace, 0, "empty response")
             else:
-                aligned[index] = steps_of(lm, transcript.response, settings.steps, _listed(trace.get("steps")))
+                aligned[index] = steps_of(
+                    lm, transcript.response, settings.steps, _listed(trace.get("steps"))
+                )
                 transcripts.append(transcript)
         except SareError as error:
             raise SareError(f"Trace {trace['id']}: {error}") from error

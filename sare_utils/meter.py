@@ -1,26 +1,16 @@
 """Reduce a response's activations to rows of numbers. Every trace is measured here, whoever wrote it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sare_utils import geometry
-from sare_utils.confidence import SIGNALS
+from sare_utils.columns import CONFIDENCE_COLUMNS, Row
 from sare_utils.engine.jobs import Activations
 from sare_utils.models import LanguageModel
 from sare_utils.steps import Alignment, Span
-
-Row = dict[str, Any]
-_MEANS = ("mean_logprob", *SIGNALS[1:])
-CONFIDENCE_COLUMNS = (*_MEANS, "neg_perplexity", "min_logprob")
-ENERGY_COLUMNS = ("energy", "energy_debiased", "embedding_term", "prenorm_term", "energy_without_answer")
-STEP_COLUMNS = (
-    "id", "step", "text", "start", "end", "n_tokens", *ENERGY_COLUMNS, "depth_profile", "spectrum",
-    *CONFIDENCE_COLUMNS,
-)  # fmt: skip
-POOLED_COLUMNS = ("id", "step", "layer", "state")
 
 
 class Rows(NamedTuple):
@@ -135,7 +125,9 @@ class Meter:
         undefined = int(np.isnan(energies[: len(spans)]).sum())
         reason = "no steps" if not spans else "undefined energy" if undefined == len(spans) else ""
         counts = _counts(len(confidence), alignment, reason, undefined)
-        rows.traces.append(trace | counts | _confidence(confidence) | {"coe_r": coe[0, 0], "coe_c": coe[0, 1]})
+        rows.traces.append(
+            trace | counts | _confidence(confidence) | {"coe_r": coe[0, 0], "coe_c": coe[0, 1]}
+        )
 
 
 def _counts(n_tokens: int, alignment: Alignment, reason: str, undefined: int = 0) -> Row:
@@ -153,5 +145,6 @@ def _confidence(signals: np.ndarray) -> Row:
     if len(signals) == 0:
         return dict.fromkeys(CONFIDENCE_COLUMNS, np.nan)
     means = signals.mean(0, dtype=np.float64)
-    extras = {"neg_perplexity": -np.exp(-means[0]), "min_logprob": float(signals[:, 0].min())}
-    return dict(zip(_MEANS, means, strict=True)) | extras
+    return dict(
+        zip(CONFIDENCE_COLUMNS, [*means, -np.exp(-means[0]), float(signals[:, 0].min())], strict=True)
+    )

@@ -154,7 +154,9 @@ class LanguageModel:
         """The L + 2 states of a flat list of tokens, with `attend` in place of attention."""
         decoder, states = self._slot_decoder
         try:
-            output = decoder(input_ids=ids[None], position_ids=positions[None], use_cache=False, attend=attend)
+            output = decoder(
+                input_ids=ids[None], position_ids=positions[None], use_cache=False, attend=attend
+            )
             return [*states, output.last_hidden_state[0]]
         finally:
             states.clear()

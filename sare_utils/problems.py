@@ -41,7 +41,9 @@ class Benchmark(NamedTuple):
 
 BENCHMARKS = {
     "gsm8k": Benchmark("GSM8K", "openai/gsm8k", ("main",), "test", "number"),
-    "math": Benchmark("MATH", "EleutherAI/hendrycks_math", _MATH_SUBJECTS, "test", "math", "solution", last_boxed),
+    "math": Benchmark(
+        "MATH", "EleutherAI/hendrycks_math", _MATH_SUBJECTS, "test", "math", "solution", last_boxed
+    ),
     "csqa": Benchmark("CSQA", "tau/commonsense_qa", (None,), "validation", "choice", "answerkey"),
     "strategyqa": Benchmark("StrategyQA", "ChilleD/StrategyQA", (None,), "test", "boolean"),
     "hotpotqa": Benchmark("HotpotQA", "hotpotqa/hotpot_qa", ("distractor",), "validation", "text"),
@@ -83,7 +85,9 @@ def read_dataset(dataset: str) -> tuple[str, pd.DataFrame]:
         return name, _table(records, file or name, benchmark)
     if not Path(dataset).expanduser().is_file():
         known = ", ".join([DEFAULT_DATASET, *BENCHMARKS])
-        raise SareError(f"{dataset!r} is neither a file nor a dataset. Give FILE, NAME or NAME=FILE: {known}.")
+        raise SareError(
+            f"{dataset!r} is neither a file nor a dataset. Give FILE, NAME or NAME=FILE: {known}."
+        )
     return Path(dataset).name, _table(read_records(dataset, [_QUESTION, _GOLD]), dataset, None)
 
 
@@ -123,7 +127,9 @@ def as_problems(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _table(records: list[tuple[str, Record]], source: str, benchmark: Benchmark | None) -> pd.DataFrame:
-    return _parse(records, source, benchmark, needs_gold=True).drop_duplicates("problem_id", ignore_index=True)
+    return _parse(records, source, benchmark, needs_gold=True).drop_duplicates(
+        "problem_id", ignore_index=True
+    )
 
 
 def _parse(

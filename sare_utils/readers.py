@@ -108,7 +108,9 @@ def _rows_under(header: list[str], lines: list[str], separator: str, above: int)
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells[len(header) :]):
-                raise SareError(f"{place} has more cells than the header. Quote a cell that holds {separator!r}.")
+                raise SareError(
+                    f"{place} has more cells than the header. Quote a cell that holds {separator!r}."
+                )
             if cells != header:
                 rows.append((place, dict(zip(header, cells, strict=False))))
             place = f"line {above + reader.line_num + 1}"
@@ -120,7 +122,9 @@ def _rows_under(header: list[str], lines: list[str], separator: str, above: int)
 def _tidy(place: str, row: Any) -> Record:
     if not isinstance(row, dict):
         raise SareError(f"{place} is not an object with named fields.")
-    cells = {column_name(key): value.strip() if isinstance(value, str) else value for key, value in row.items()}
+    cells = {
+        column_name(key): value.strip() if isinstance(value, str) else value for key, value in row.items()
+    }
     return {name: value for name, value in cells.items() if name and value is not None and value != ""}
 
 

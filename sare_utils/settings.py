@@ -1,5 +1,6 @@
 """The settings of a run, declared once for the Python functions, the flags and the notebooks."""
 
+import re
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any
@@ -28,6 +29,20 @@ def _setting(default: Any, kind: type, about: str, least: float | None = None) -
     return field(default=default, metadata={"kind": kind, "about": about, "least": least})
 
 
+def _check_fields(settings: Any) -> None:
+    for setting in fields(settings):
+        name, value = setting.name, getattr(settings, setting.name)
+        kind, least = setting.metadata["kind"], setting.metadata["least"]
+        if value is None and setting.default is None:
+            continue
+        if not isinstance(value, {int: Integral, float: Real}.get(kind, kind)):
+            raise SareError(f"{name} must be of type {kind.__name__}, not {value!r}.")
+        if least is not None and not least <= value < float("inf"):
+            raise SareError(f"{name} must be at least {least}, not {value}.")
+        # 1 and 1.0 are one setting, and must name one folder.
+        object.__setattr__(settings, name, kind(value))
+
+
 @dataclass(frozen=True)
 class Settings:
     """Everything about a run but its model and dataset. The defaults are the paper's."""
@@ -47,20 +62,38 @@ class Settings:
     batch_size: int | None = _setting(None, int, "most sequences at once (from the free memory)", 1)
 
     def __post_init__(self) -> None:
-        for setting in fields(self):
-            name, value = setting.name, getattr(self, setting.name)
-            kind, least = setting.metadata["kind"], setting.metadata["least"]
-            if value is None and setting.default is None:
-                continue
-            if not isinstance(value, {int: Integral, float: Real}.get(kind, kind)):
-                raise SareError(f"{name} must be of type {kind.__name__}, not {value!r}.")
-            if least is not None and not least <= value < float("inf"):
-                raise SareError(f"{name} must be at least {least}, not {value}.")
-            # 1 and 1.0 are one setting, and must name one folder.
-            object.__setattr__(self, name, kind(value))
+        _check_fields(self)
         if not 0 < self.top_p <= 1:
             raise SareError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
         if self.steps not in STEP_MODES:
             raise SareError(f"steps must be one of {', '.join(STEP_MODES)}, not {self.steps!r}.")
         if self.dtype:
             object.__setattr__(self, "dtype", dtype_name(self.dtype))
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """The choices of the analysis. Changing one needs no model."""
+
+    K: int = _setting(7, int, "number of states", 1)
+    layers: str | None = _setting(None, str, "FIRST:LAST, the layers that energy spans (all)")
+    folds: int = _setting(5, int, "folds of the cross-validation", 2)
+    repeats: int = _setting(3, int, "repeats of the cross-validation", 1)
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
+        self.layer_span(10**6)
+
+    def layer_span(self, n_layers: int) -> tuple[int, int]:
+        """The first and last layer, counted from 1."""
+        if self.layers is None:
+            return 1, n_layers
+        span = re.fullmatch(r"(\d*):(\d*)", self.layers)
+        first, last = (int(span[1] or 1), int(span[2] or n_layers)) if span else (0, 0)
+        if not 1 <= first < last:
+            raise SareError(
+                f"layers must be FIRST:LAST with 1 <= FIRST < LAST, such as 2:30, not {self.layers!r}."
+            )
+        if last > n_layers:
+            raise SareError(f"layers is {self.layers}, but the model has {n_layers} layers.")
+        return first, last

@@ -11,7 +11,9 @@ from sare_utils.settings import STEP_MODES
 
 MIN_TOKENS = 4  # debiased CKA needs four
 
-_LINE_HEADER = r"^[ \t]*(?:\#{1,6}[ \t]*|[-*>][ \t]+)?[*_]{0,3}step[ \t]*(\d{1,6})[ \t]*[*_]{0,3}(?::|\.(?!\d))"
+_LINE_HEADER = (
+    r"^[ \t]*(?:\#{1,6}[ \t]*|[-*>][ \t]+)?[*_]{0,3}step[ \t]*(\d{1,6})[ \t]*[*_]{0,3}(?::|\.(?!\d))"
+)
 _SENTENCE_HEADER = r"(?<=[.!?:][ \t])[*_]{0,3}(?-i:Step)[ \t]*(\d{1,6})[ \t]*[*_]{0,3}:"
 _HEADER = re.compile(f"{_LINE_HEADER}|{_SENTENCE_HEADER}", re.IGNORECASE | re.MULTILINE)
 _BREAKS = {"paragraphs": re.compile(r"\n(?:[ \t\r]*\n)+"), "lines": re.compile(r"\n(?:[ \t\r]*\n)*")}
@@ -85,7 +87,9 @@ def _cuts(text: str, mode: str, thinking: bool) -> tuple[str, list[int]]:
             headers.append((match.start(), number))
     numbered = bool(headers) and headers[0][1] == 1
     # Headers deep inside thinking text would drop all the thought before them.
-    if mode == "headers" or (mode == "auto" and numbered and not (thinking and text[: headers[0][0]].strip())):
+    if mode == "headers" or (
+        mode == "auto" and numbered and not (thinking and text[: headers[0][0]].strip())
+    ):
         return "headers", [start for start, _ in headers]
     if mode == "auto":
         mode = "paragraphs" if len(_cuts_at_breaks(text, "paragraphs")) > 1 else "lines"

@@ -1,53 +1,64 @@
-"""Built-in word problems of two to four operations, which need no download."""
+"""Built-in word problems of two operations each, which need no download.
+
+The kinds were chosen on other numbers than these, so that the default model gets about half right.
+Small models copy the worked example's subtraction into any problem that looks like it.
+"""
 
 import random
 
 COUNT = 5000
 
-# Who holds the things, the things, what they come in, and how some are lost and gained.
-_SCENES = [
-    ("A baker", "rolls", "trays", "sells", "bakes"),
-    ("A farmer", "eggs", "baskets", "sells", "collects"),
-    ("A teacher", "pencils", "boxes", "hands out", "buys"),
-    ("A florist", "roses", "vases", "sells", "cuts"),
-    ("A librarian", "books", "crates", "lends", "receives"),
-    ("A collector", "stamps", "albums", "gives away", "finds"),
-    ("A gardener", "seeds", "packets", "plants", "buys"),
-    ("A grocer", "lemons", "bags", "sells", "receives"),
-    ("A potter", "cups", "cartons", "sells", "makes"),
-    ("A coach", "balls", "nets", "loses", "buys"),
-]
+_GOODS = ("coat", "bicycle", "lamp", "desk", "camera", "watch", "tent", "guitar")
+_SELLERS = (
+    ("baker", "rolls"),
+    ("farmer", "eggs"),
+    ("florist", "roses"),
+    ("grocer", "lemons"),
+    ("potter", "cups"),
+)
+_PLACES = (("town", "people"), ("village", "people"), ("school", "pupils"), ("forest", "deer"))
+_BILLS = (("meal", "tip"), ("haircut", "tip"), ("ticket", "booking fee"), ("repair", "tax"))
+_WORKERS = ("plumber", "tutor", "painter", "gardener", "mechanic")
 
 
 def word_problems(count: int = COUNT, seed: int = 0) -> list[dict[str, str]]:
-    """The same problems on every machine. Their difficulty was set on another seed than the default."""
+    """The same problems on every machine, with repeats among them."""
     chance = random.Random(seed)
     return [_problem(chance) for _ in range(count)]
 
 
 def _problem(chance: random.Random) -> dict[str, str]:
-    def between(low: int, high: int) -> int:
-        return low + int(chance.random() * (high - low + 1))  # only random() is fixed across versions
+    def below(end: int) -> int:
+        return int(chance.random() * end)  # only random() is fixed across Python's versions
 
-    who, things, holders, loses, gains = _SCENES[between(0, len(_SCENES) - 1)]
-    same = who.replace("A ", "The ")
-    operations = (2, 2, 2, 3, 3, 4)[between(0, 5)]
-    if between(0, 1):
-        groups, each = between(2, 6), between(3, 9)
-        total, story = groups * each, [f"{who} has {groups} {holders} with {each} {things} in each."]
-        operations -= 1
-    else:
-        total = between(10, 40)
-        story = [f"{who} has {total} {things}."]
-    for done in range(operations):
-        subject = f"Then {same.lower()}" if done else same
-        if total > 4 and between(0, 1):
-            change = between(2, min(total - 2, 12))
-            total -= change
-            story.append(f"{subject} {loses} {change} {things}.")
-        else:
-            change = between(2, 12)
-            total += change
-            story.append(f"{subject} {gains} {change} more {things}.")
-    story.append(f"How many {things} does {same.lower()} have now?")
-    return {"question": " ".join(story), "answer": str(total)}
+    x, y, z = 6 + below(12), 2 + below(4), 2 + below(8)
+    good, worker = _GOODS[below(len(_GOODS))], _WORKERS[below(len(_WORKERS))]
+    (seller, wares), (place, dwellers) = _SELLERS[below(len(_SELLERS))], _PLACES[below(len(_PLACES))]
+    bill, extra = _BILLS[below(len(_BILLS))]
+    kinds = [
+        (
+            f"A {good} costs ${20 * x}. It is on sale at {10 * y}% off. What is the sale price?",
+            2 * x * (10 - y),
+        ),
+        (f"A {bill} costs ${10 * x}. A {10 * y}% {extra} is added. What is the total cost?", x * (10 + y)),
+        (
+            f"A {seller} has {10 * x} {wares} and sells {10 * y}% of them. How many {wares} are left?",
+            x * (10 - y),
+        ),
+        (
+            f"A {place} has {100 * x} {dwellers}. The population increases by {10 * y}%. "
+            "What is the new population?",
+            10 * x * (10 + y),
+        ),
+        (
+            f"A triangular sail has a base of {2 * y} meters and a height of {x} meters. What is its area?",
+            x * y,
+        ),
+        (
+            f"A {worker} earns ${x} per hour and works {z} hours a day. "
+            f"How much does the {worker} earn in {y} days?",
+            x * y * z,
+        ),
+    ]
+    question, answer = kinds[below(len(kinds))]
+    return {"question": question, "answer": str(answer)}

@@ -1,31 +1,34 @@
 """Attention over the slot cache on a CPU.
 
-torch's kernel pads rows to one length and is built for many queries a row. Decoding has one query a
-row and unequal lengths, so a plain loop is several times faster. Numba needs no C compiler for it.
+All rows meet the shared prefix in one matrix product. For their own cells, torch's kernel would pad
+them to one length, and it is built for many queries a row. A plain loop is several times faster,
+and Numba needs no C compiler for it.
 """
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numba
 import numpy as np
 import torch
+from llvmlite import ir
 from numba import float32, int32
+from numba.core import cgutils
+from numba.extending import intrinsic
 from torch import Tensor
 
 from sare_utils.engine.layout import Layout
 
-# Everything but the promise of no NaN or infinity, which would hide a broken model.
-_FAST_MATH = {"reassoc", "contract", "arcp", "nsz"}
-_NOTHING = np.float32(-1e30)
+_FAST_MATH = {"reassoc", "contract", "arcp", "nsz"}  # NaN still spreads, so a broken model shows
 
 
 class CpuAttention:
     """One pass's attention. `keys` and `values` are (layers, heads, cells, head size)."""
 
-    def __init__(self, keys: Tensor, values: Tensor, layout: Layout) -> None:
-        self.keys, self.values, self.layout = keys, values, layout
-        self.key_cells, self.value_cells = _array(keys), _array(values)
+    def __init__(self, keys: Tensor, values: Tensor, layout: Layout, prefix: Tensor) -> None:
+        self.layout, self.keys, self.values = layout, _array(keys), _array(values)
+        self.prefix_keys, self.prefix_values = prefix[0].mT.unbind(), prefix[1].unbind()
 
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
@@ -33,38 +36,46 @@ class CpuAttention:
         layout = self.layout
         _, heads, tokens, size = query.shape
         groups = heads // key.shape[1]
-        self.key_cells[layer][:, layout.cells] = _array(key)[0]
-        self.value_cells[layer][:, layout.cells] = _array(value)[0]
-        query = query.reshape(1, -1, groups * tokens, size).contiguous()
-        if layout.prefix:
-            # The public function withholds the log-sum-exp, which joins the prefix to a row's own part.
-            seen, log_mass = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
-                query,
-                self.keys[layer, None, :, : layout.prefix],
-                self.values[layer, None, :, : layout.prefix],
-                scale=scale,
-            )
-        else:
-            seen, log_mass = query, torch.empty(query.shape[:3])
-        output = torch.empty(tokens, heads, size)
+        keys, values = self.keys[layer], self.values[layer]
+        keys[:, layout.cells], values[:, layout.cells] = _array(key)[0], _array(value)[0]
+        query = query.reshape(-1, groups * tokens, size).contiguous()
+        scores = errors = torch.bmm(query, self.prefix_keys[layer])
+        if query.dtype == torch.bfloat16:
+            # The product adds up in float32 and then rounds. A second one recovers what was rounded off.
+            errors = torch.baddbmm(scores, query, self.prefix_keys[layer], beta=-1)
+        output = torch.empty_like(query)
         _kernel(size, groups, query.dtype)(
-            _array(query)[0],
-            self.key_cells[layer],
-            self.value_cells[layer],
+            _array(query),
+            keys,
+            values,
             np.maximum(layout.firsts, layout.cells - window + 1) if window else layout.firsts,
             layout.cells,
             layout.shares,
-            _array(seen.contiguous())[0],
-            log_mass.contiguous().numpy()[0],
+            _array(scores),
+            _array(errors),
             np.float32(scale),
-            output.numpy(),
+            _array(output),
         )
-        return output.to(query.dtype)[None]
+        output.baddbmm_(scores, self.prefix_values[layer])
+        return output.view(1, heads, tokens, size).transpose(1, 2)
 
 
 def _array(tensor: Tensor) -> np.ndarray:
     """The tensor's memory. NumPy has no bfloat16, so that comes as raw bits."""
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+@intrinsic
+def _prefetch(typing: Any, address: Any) -> Any:
+    """Ask for the memory at `address` without waiting for it. A bad address is harmless."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer, number = cgutils.voidptr_t, cgutils.int32_t
+        kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [builder.inttoptr(arguments[0], pointer), number(0), number(2), number(1)])
+
+    return numba.void(numba.intp), emit
 
 
 @numba.njit(fastmath=_FAST_MATH)
@@ -73,7 +84,12 @@ def _from_bfloat16(bits: np.uint16) -> np.float32:
 
 
 @numba.njit(fastmath=_FAST_MATH)
-def _from_float32(number: np.float32) -> np.float32:
+def _to_bfloat16(number: np.float32) -> np.uint16:
+    return np.uint16(np.uint32(np.float32(number).view(np.uint32) + np.uint32(0x8000)) >> np.uint32(16))
+
+
+@numba.njit(fastmath=_FAST_MATH)
+def _unchanged(number: np.float32) -> np.float32:
     return number
 
 
@@ -89,60 +105,116 @@ def _exp(x: np.float32) -> np.float32:
     return series * np.int32((int32(halvings) + int32(127)) << int32(23)).view(np.float32)
 
 
+@numba.njit(fastmath=_FAST_MATH, error_model="numpy")
+def _softmax(scores: np.ndarray) -> None:
+    # Floats order as their bits do once the negative ones are flipped, and an integer maximum vectorises.
+    top = int32(-(2**31))
+    for i in range(len(scores)):
+        bits = np.float32(scores[i]).view(np.int32)
+        top = max(top, int32(bits ^ ((bits >> 31) & 0x7FFFFFFF)))
+    largest, total = np.int32(top ^ ((top >> 31) & 0x7FFFFFFF)).view(np.float32), float32(0)
+    for i in range(len(scores)):
+        scores[i] = _exp(scores[i] - largest)
+        total += scores[i]
+    for i in range(len(scores)):
+        scores[i] /= total
+
+
 @cache
 def _kernel(size: int, groups: int, dtype: torch.dtype) -> Callable[..., None]:
     """Compile for one head size, so that the inner loops unroll into vector instructions."""
-    read = _from_bfloat16 if dtype == torch.bfloat16 else _from_float32
+    rounded = dtype == torch.bfloat16
+    read, write = (_from_bfloat16, _to_bfloat16) if rounded else (_unchanged, _unchanged)
+    cell_bytes = size * dtype.itemsize
+
+    # Waiting for memory would take half the time, so each loop fetches what the next will read.
+    @numba.njit
+    def fetch_four(address: int) -> None:
+        for offset in range(0, 4 * cell_bytes, 64):
+            _prefetch(address + offset)
+
+    @numba.njit(fastmath=_FAST_MATH, error_model="numpy")
+    def score(query: np.ndarray, keys: np.ndarray, upcoming: int, scores: np.ndarray) -> None:
+        count = len(keys)
+        for cell in range(0, count - 3, 4):
+            four = keys[cell : cell + 4]
+            fetch_four(upcoming + cell * cell_bytes)
+            for group in range(groups):
+                a = b = c = d = float32(0)
+                for i in range(size):
+                    q = query[group, i]
+                    a, b = a + q * read(four[0, i]), b + q * read(four[1, i])
+                    c, d = c + q * read(four[2, i]), d + q * read(four[3, i])
+                out = scores[group, cell : cell + 4]
+                out[0], out[1], out[2], out[3] = a, b, c, d
+        for cell in range(count - count % 4, count):
+            for group in range(groups):
+                product = float32(0)
+                for i in range(size):
+                    product += query[group, i] * read(keys[cell, i])
+                scores[group, cell] = product
+
+    @numba.njit(fastmath=_FAST_MATH, error_model="numpy")
+    def mix(weights: np.ndarray, values: np.ndarray, upcoming: int, mixed: np.ndarray) -> None:
+        count = len(values)
+        for cell in range(0, count - 3, 4):
+            four = values[cell : cell + 4]
+            fetch_four(upcoming + cell * cell_bytes)
+            for group in range(groups):
+                w = weights[group, cell : cell + 4]
+                a, b, c, d = w[0], w[1], w[2], w[3]
+                for i in range(size):
+                    pair = a * read(four[0, i]) + b * read(four[1, i])
+                    mixed[group, i] += pair + c * read(four[2, i]) + d * read(four[3, i])
+        for cell in range(count - count % 4, count):
+            for group in range(groups):
+                a, one = weights[group, cell], values[cell]
+                for i in range(size):
+                    mixed[group, i] += a * read(one[i])
 
     @numba.njit(fastmath=_FAST_MATH, error_model="numpy")
     def attend_one(
-        query: np.ndarray, keys: np.ndarray, values: np.ndarray, log_mass: np.float32,
-        scores: np.ndarray, output: np.ndarray,
+        queries: np.ndarray, keys: np.ndarray, values: np.ndarray, next_keys: int, token: int, shares: bool,
+        prefix_scores: np.ndarray, errors: np.ndarray, scale: np.float32, output: np.ndarray,
     ) -> None:  # fmt: skip
-        """`output` holds the prefix's result on entry, of total weight e^log_mass."""
-        count, top = len(keys), log_mass
-        for cell in range(count):
-            score = float32(0)
+        """One softmax over own and prefix cells. `prefix_scores` become the prefix's weights."""
+        tokens, own, prefix = len(queries) // groups, len(keys), prefix_scores.shape[1]
+        vectors = np.empty((groups, size), np.float32)
+        weights = np.empty((groups, own + prefix), np.float32)
+        for group in range(groups):
+            query = queries[group * tokens + token]
             for i in range(size):
-                score += query[i] * read(keys[cell, i])
-            scores[cell] = score
-            top = score if score > top else top
-        total = prefix_weight = _exp(log_mass - top)
-        for cell in range(count):
-            scores[cell] = _exp(scores[cell] - top)
-            total += scores[cell]
-        for i in range(size):
-            output[i] *= prefix_weight
-        for cell in range(0, count - 3, 4):
-            a, b, c, d = scores[cell], scores[cell + 1], scores[cell + 2], scores[cell + 3]
-            four = values[cell : cell + 4]
+                vectors[group, i] = read(query[i]) * scale
+        score(vectors, keys, np.int64(values.ctypes.data), weights)
+        for group in range(groups):
+            row = group * tokens + token
+            given, error, tail = prefix_scores[row], errors[row], weights[group, own:]
+            for i in range(prefix):
+                tail[i] = (read(given[i]) + (read(error[i]) if rounded else float32(0))) * scale
+            _softmax(weights[group, : own + prefix * shares])
+            for i in range(prefix):
+                given[i] = write(tail[i] if shares else float32(0))
             for i in range(size):
-                pair = a * read(four[0, i]) + b * read(four[1, i])
-                output[i] += pair + c * read(four[2, i]) + d * read(four[3, i])
-        for cell in range(count - count % 4, count):
-            a, one = scores[cell], values[cell]
+                vectors[group, i] = 0
+        mix(weights, values, next_keys, vectors)
+        for group in range(groups):
+            result = output[group * tokens + token]
             for i in range(size):
-                output[i] += a * read(one[i])
-        for i in range(size):
-            output[i] /= total
+                result[i] = write(vectors[group, i])
 
-    @numba.njit(fastmath=_FAST_MATH, error_model="numpy", parallel=True)
+    @numba.njit(parallel=True)
     def attend(
         queries: np.ndarray, keys: np.ndarray, values: np.ndarray, firsts: np.ndarray, lasts: np.ndarray,
-        shares: np.ndarray, seen: np.ndarray, log_mass: np.ndarray, scale: np.float32, output: np.ndarray,
+        shares: np.ndarray, scores: np.ndarray, errors: np.ndarray, scale: np.float32, output: np.ndarray,
     ) -> None:  # fmt: skip
-        tokens = len(lasts)
-        for task in numba.prange(len(keys) * tokens):
-            head, token = int32(task) // tokens, int32(task) % tokens
+        for task in numba.prange(len(keys) * len(lasts)):
+            head, token = divmod(np.int64(task), len(lasts))
             first, end = firsts[token], lasts[token] + 1
-            query, scores = np.empty(size, np.float32), np.empty(end - first, np.float32)
-            for group in range(groups):
-                row, result = group * tokens + token, output[token, head * groups + group]
-                for i in range(size):
-                    query[i] = read(queries[head, row, i]) * scale
-                    result[i] = read(seen[head, row, i])
-                mass = log_mass[head, row] if shares[token] else _NOTHING
-                attend_one(query, keys[head, first:end], values[head, first:end], mass, scores, result)
+            next_keys = np.int64(keys[head, firsts[(token + 1) % len(lasts)]].ctypes.data)
+            attend_one(
+                queries[head], keys[head, first:end], values[head, first:end], next_keys, token, shares[token],
+                scores[head], errors[head], scale, output[head],
+            )  # fmt: skip
 
     # Numba starts a thread for every core, and would leave torch's shared OpenMP pool at that count.
     threads = torch.get_num_threads()

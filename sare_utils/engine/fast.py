@@ -91,7 +91,9 @@ def _advance(cache: SlotCache, live: list[_Sequence], job: Decoding) -> list[_Se
         if sequence.cached == len(sequence.tokens):
             written = sequence.cached - sequence.n_prompt
             if spare:
-                guessed = sequence.drafter.guess(sequence.tokens, min(spare, sequence.request.limit - written))
+                guessed = sequence.drafter.guess(
+                    sequence.tokens, min(spare, sequence.request.limit - written)
+                )
             drawing.append((sequence, guessed, len(rows)))
             for ahead in range(len(guessed) + 1):
                 rows.append(fed + len(known) - 1 + ahead)

@@ -56,10 +56,14 @@ class SlotCache:
         self.states = self._zeros(total, lm.n_layers + 2, lm.width) if keep_activations else None
         self.confidence = torch.zeros(total, len(SIGNALS), device=lm.device)
         self.graphs = cuda.Graphs(lm.device)
-        self.prefix = 0
+        self._share(0)
         for start in range(0, len(sharing.prefix), self.appetite.pass_tokens):
             self.forward([Chunk(0, start, False, sharing.prefix[start : start + self.appetite.pass_tokens])])
-        self.prefix = len(sharing.prefix)
+        self._share(len(sharing.prefix))
+
+    def _share(self, cells: int) -> None:
+        self.prefix = cells
+        self.prefix_copy = torch.stack([self.keys[:, :, :cells], self.values[:, :, :cells]])  # contiguous
 
     def _zeros(self, *shape: int) -> Tensor:
         if self.lm.device.type != "cpu":
@@ -88,7 +92,7 @@ class SlotCache:
             from sare_utils.engine.cpu import CpuAttention  # a GPU has no need of Numba
 
             inputs = map(torch.from_numpy, (layout.ids, layout.positions, layout.cells))
-            return layout, self._run(CpuAttention(self.keys, self.values, layout), *inputs)
+            return layout, self._run(CpuAttention(self.keys, self.values, layout, self.prefix_copy), *inputs)
 
         def run(table: Tensor, counts: np.ndarray) -> Tensor:
             attend = cuda.FlashAttention(self.keys, self.values, table, counts, self.prefix, self.longest)

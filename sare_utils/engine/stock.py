@@ -72,7 +72,9 @@ def read(
         for row, transcript in enumerate(batch):
             start, end = len(transcript.prompt), transcript.length
             pieces = zip(
-                head_input[row, start - 1 : end - 1].split(group), ids[row, start:end].split(group), strict=True
+                head_input[row, start - 1 : end - 1].split(group),
+                ids[row, start:end].split(group),
+                strict=True,
             )
             confidence = torch.cat([token_confidence(lm.stock_logits(h), tokens) for h, tokens in pieces])
             own = torch.stack([layer[row, start:end].to(lm.device) for layer in states], dim=1)

@@ -1,0 +1,22 @@
+format: jb-book
+root: index
+parts:
+  - caption: The paper, re-run
+    numbered: 1
+    chapters:
+      - file: 01_generation
+      - file: 02_energy
+      - file: 03_states
+      - file: 04_profiles
+      - file: 05_detection
+      - file: 06_ablations
+  - caption: Manual
+    chapters:
+      - file: running
+      - file: python
+      - file: runs
+      - file: choices
+      - file: speed
+      - file: architecture
+      - file: status
+      - file: references

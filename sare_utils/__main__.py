@@ -1,0 +1,3 @@
+from sare_utils.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,23 @@
+"""The columns of the measured tables. The manual's page on stored runs defines each."""
+
+from typing import Any
+
+Row = dict[str, Any]
+
+# The means of confidence.SIGNALS, in that order, and two more that follow from the log-probabilities.
+CONFIDENCE_COLUMNS = (
+    "mean_logprob",
+    "neg_entropy",
+    "self_certainty",
+    "deepconf",
+    "neg_perplexity",
+    "min_logprob",
+)
+ENERGY_COLUMNS = ("energy", "energy_debiased", "embedding_term", "prenorm_term", "energy_without_answer")
+STEP_COLUMNS = (
+    "id", "step", "text", "start", "end", "n_tokens", *ENERGY_COLUMNS, "depth_profile", "spectrum",
+    *CONFIDENCE_COLUMNS,
+)  # fmt: skip
+POOLED_COLUMNS = ("id", "step", "layer", "state")
+# A benchmark's own text, kept apart so that a run can be shared without it.
+PROBLEM_COLUMNS = ("question", "gold", "choices", "aliases", "prompt")

@@ -1,0 +1,62 @@
+"""Reasoning states (the paper's 3.2), and how traces move through them (3.3)."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn.cluster import KMeans
+
+from sare_utils.errors import CannotCompute
+
+
+class States(NamedTuple):
+    centres: np.ndarray  # (K, 64): state 1 first
+
+    def assign(self, spectra: np.ndarray) -> np.ndarray:
+        """Each spectrum's nearest state, from 1."""
+        return ((self.centres**2).sum(1) - 2 * spectra @ self.centres.T).argmin(1) + 1
+
+
+def spectra_of(steps: pd.DataFrame) -> np.ndarray:
+    return np.array(steps["spectrum"].tolist(), dtype=float).reshape(len(steps), -1 if len(steps) else 0)
+
+
+def fit_states(spectra: np.ndarray, positions: np.ndarray, k: int = 7) -> States:
+    """K-Means as in A.1. States are numbered by their most frequent position, ties by the mean."""
+    if (distinct := len(np.unique(spectra.sum(1)))) < k:
+        raise CannotCompute(f"{k} states need {k} different steps, and there are {distinct}")
+    means = KMeans(k, n_init=10, random_state=42).fit(spectra)
+    held = [positions[means.labels_ == cluster] for cluster in range(k)]
+    order = sorted(range(k), key=lambda c: (np.bincount(held[c]).argmax(), held[c].mean()))
+    return States(means.cluster_centers_[order])
+
+
+def find_states(steps: pd.DataFrame, k: int = 7) -> pd.DataFrame:
+    """The steps with a `state` column, from one clustering of them all."""
+    spectra = spectra_of(steps)
+    return steps.assign(state=fit_states(spectra, steps["step"].to_numpy(int), k).assign(spectra))
+
+
+def transitions(steps: pd.DataFrame) -> pd.DataFrame:
+    """A row for each move within a trace: `from`, `to`, and `velocity`, the change in energy."""
+    steps = steps.sort_values(["id", "step"])
+    after = steps.groupby("id")[["state", "energy"]].shift(-1)
+    moves = {"from": steps["state"], "to": after["state"], "velocity": after["energy"] - steps["energy"]}
+    return pd.DataFrame(moves).dropna(subset="to").astype({"to": int})
+
+
+def transition_matrix(steps: pd.DataFrame) -> pd.DataFrame:
+    """Eq. 1. A state that no trace leaves has a row of NaN, since its probabilities are undefined."""
+    counts = _by_pair(steps, "size").fillna(0)
+    return counts.div(counts.sum(axis=1), axis=0)
+
+
+def energy_velocities(steps: pd.DataFrame) -> pd.DataFrame:
+    """The mean change in energy from each state to each. NaN where no trace makes the move."""
+    return _by_pair(steps, "mean")
+
+
+def _by_pair(steps: pd.DataFrame, how: str) -> pd.DataFrame:
+    states = np.sort(steps["state"].unique())
+    table = transitions(steps).groupby(["from", "to"])["velocity"].agg(how).unstack()
+    return table.reindex(index=states, columns=states).astype(float)

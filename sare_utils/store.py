@@ -1,0 +1,202 @@
+"""A run's folder: its manifest, its tables, the parts saved on the way, and its lock."""
+
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+from filelock import FileLock, Timeout
+
+from sare_utils.columns import STEP_COLUMNS, Row
+from sare_utils.errors import SareError
+from sare_utils.problems import BENCHMARKS, in_seeded_order
+
+FORMAT = 1
+# `pending` holds traces that are generated and not yet measured. `traces` is merged after the tables
+# that it refers to, so that a reader never finds a trace without its steps.
+TABLES = ("problems", "steps", "pooled", "traces", "pending")
+_ROW_GROUP_BYTES = 2**24
+
+
+def plain_name(name: str) -> str:
+    """A name that is only text, in a path, a page, a plot or a spreadsheet."""
+    return re.sub(r"(?:[^\w.]|_)+", "-", name).strip("-.")[:80] or "unnamed"
+
+
+@dataclass
+class Run:
+    """One model's measured traces on one dataset."""
+
+    path: Path
+    manifest: dict[str, Any]
+    traces: pd.DataFrame
+    steps: pd.DataFrame
+    label: str
+
+    def __repr__(self) -> str:
+        return f"Run({self.label}: {len(self.traces)} traces, {len(self.steps)} steps)"
+
+    @property
+    def pooled(self) -> pd.DataFrame:
+        if not (self.path / "pooled.parquet").exists():
+            raise SareError(f"{self.path} has no pooled states. ensure_run() restores them from the dataset.")
+        return pd.read_parquet(self.path / "pooled.parquet", filters=[("id", "in", list(self.traces["id"]))])
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((path / "manifest.json").read_text(encoding="utf-8"))
+        version = manifest["format"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise SareError(f"{path} is not a stored run: cannot read its manifest.json ({error}).") from error
+    if version != FORMAT:
+        raise SareError(f"{path} has format {version}, and this version reads {FORMAT}. Upgrade sare-utils.")
+    return manifest
+
+
+def load_run(path: str | Path, n: int | None = None) -> Run:
+    """A stored run's first `n` traces, or all. No model is loaded, and nothing is computed."""
+    folder = RunFolder(Path(path))
+    manifest = read_manifest(folder.path)
+    if not folder.file("traces").exists():
+        raise SareError(f"The run in {path} has no finished traces. Run the command that began it again.")
+    traces = in_seeded_order(folder.table("traces").to_pandas(), manifest["generation"]["seed"]).iloc[:n]
+    if folder.file("problems").exists():
+        traces = traces.merge(folder.table("problems").to_pandas(), on="id", how="left")
+    steps = pd.DataFrame(columns=STEP_COLUMNS)
+    if traces["n_steps"].any():
+        steps = traces[["id"]].merge(folder.table("steps").to_pandas(), on="id")
+    model, dataset = manifest["generation"]["model"], manifest["generation"]["dataset"]
+    titles = {name: benchmark.title for name, benchmark in BENCHMARKS.items()} | {
+        "builtin": "built-in problems"
+    }
+    label = f"{plain_name(Path(model).name)} on {titles.get(dataset) or plain_name(dataset)}"
+    return Run(folder.path, manifest, traces, steps, label)
+
+
+def find_runs(folders: Sequence[str | Path]) -> list[Path]:
+    """Every run at or under these folders."""
+    found = []
+    for folder in folders:
+        runs = [file.parent for file in sorted(Path(folder).resolve().rglob("traces.parquet"))]
+        if not runs:
+            raise SareError(f"There is no finished run under {folder}. Make one with `sare run`.")
+        found += runs
+    return list(dict.fromkeys(found))
+
+
+@contextmanager
+def replacing(file: Path) -> Iterator[Path]:
+    """A path to write, which becomes `file` whole or not at all."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    draft = file.with_name(f".{file.name}.{os.getpid()}.draft")
+    try:
+        yield draft
+        with draft.open("rb+") as written:
+            os.fsync(written.fileno())
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(file: Path, value: object) -> None:
+    with replacing(file) as draft:
+        draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+class RunFolder:
+    """Work is appended as small parts, which `merge` folds into one Parquet file a table."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.parts = path, path / "parts"
+
+    def file(self, table: str) -> Path:
+        return self.path / f"{table}.parquet"
+
+    def table(self, table: str, columns: list[str] | None = None) -> pa.Table:
+        try:
+            with pq.ParquetFile(self.file(table)) as file:
+                return file.read(columns)
+        except (OSError, pa.ArrowInvalid) as error:
+            raise SareError(f"Cannot read {self.file(table)}: {error}") from error
+
+    def rows(self, table: str, columns: list[str] | None = None) -> list[Row]:
+        return self.table(table, columns).to_pylist() if self.file(table).exists() else []
+
+    def ids(self, table: str) -> set[str]:
+        return {row["id"] for row in self.rows(table, ["id"])}
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Hold the lock, which the system frees if we are killed, and leave the tables merged."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(timeout=0)
+        except Timeout as error:
+            raise SareError(f"Another process is writing {self.path}. Wait for it, or stop it.") from error
+        try:
+            self.merge()
+            try:
+                yield
+            finally:
+                self.merge()
+        finally:
+            lock.release()
+
+    def append(self, tables: Mapping[str, list[Row]]) -> None:
+        """Save rows of several tables at once: one rename makes them all count."""
+        if not any(tables.values()):
+            return
+        draft = self.parts / f"draft-{time.time_ns()}"
+        for table, rows in tables.items():
+            if rows:
+                with replacing(draft / f"{table}.parquet") as file:
+                    pq.write_table(pa.Table.from_pylist(rows), file, use_dictionary=False)
+        draft.rename(self.parts / draft.name.replace("draft", "part"))
+
+    def merge(self) -> None:
+        """Safe to kill and to repeat: a trace's rows come from the first file that has them."""
+        if not self.parts.exists():
+            return
+        for table in TABLES:
+            if parts := sorted(self.parts.glob(f"part-*/{table}.parquet")):
+                self._merge_table(table, [self.file(table)] * self.file(table).exists() + parts)
+        if self.ids("pending") <= self.ids("traces"):
+            self.file("pending").unlink(missing_ok=True)
+        for leftover in self.path.glob(".*.draft"):
+            leftover.unlink()
+        shutil.rmtree(self.parts)
+
+    def _merge_table(self, table: str, sources: list[Path]) -> None:
+        schema = pa.unify_schemas(
+            [pq.read_schema(source) for source in sources], promote_options="permissive"
+        )
+        seen: set[str] = set()
+        held: list[pa.Table] = []
+        with (
+            replacing(self.file(table)) as draft,
+            pq.ParquetWriter(draft, schema, compression="zstd") as writer,
+        ):
+            for source in sources:
+                earlier = frozenset(seen)
+                with pq.ParquetFile(source) as file:
+                    for group in range(file.num_row_groups):
+                        rows = file.read_row_group(group).select(schema.names).cast(schema)
+                        ids = rows["id"].to_pylist()
+                        seen.update(ids)
+                        held.append(rows.filter(pa.array([each not in earlier for each in ids], pa.bool_())))
+                        if sum(piece.nbytes for piece in held) > _ROW_GROUP_BYTES:
+                            writer.write_table(pa.concat_tables(held))
+                            held = []
+            if held:
+                writer.write_table(pa.concat_tables(held))
