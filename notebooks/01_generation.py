@@ -16,7 +16,9 @@
 
 # %% tags=["parameters", "hide-input"]
 model = "HuggingFaceTB/SmolLM2-360M-Instruct"  # a Hub id, a folder, or a list of them
-datasets = ["builtin"]  # each a name, a name and its local copy, or a file of your own questions
+datasets = [
+    "builtin"
+]  # each a name, a name and its local copy, or a file of your own questions
 n = None  # problems a dataset; None is 96 built-in ones, or the paper's 800
 seed = 0
 temperature = 0.7
@@ -56,7 +58,10 @@ print(next(iter(first_run.manifest["templates"].values())))
 
 # %% tags=["hide-input"]
 decoding = ["temperature", "top_p", "max_new_tokens", "retries", "seed", "dtype"]
-page.table("decoding", page.each(lambda run: {key: run.manifest["generation"][key] for key in decoding}))
+page.table(
+    "decoding",
+    page.each(lambda run: {key: run.manifest["generation"][key] for key in decoding}),
+)
 
 # %% [markdown]
 # ## Steps
@@ -92,7 +97,9 @@ assert not sare.grade("The final answer is: Paris or London", "Paris", "text")
 # %%
 from sare_utils.grading import grade_as_published
 
-assert not grade_as_published(r"The final answer is: \frac{1}{2}", r"\frac{1}{2}", "math")
+assert not grade_as_published(
+    r"The final answer is: \frac{1}{2}", r"\frac{1}{2}", "math"
+)
 assert grade_as_published("The final answer is: unknown", "no", "text")
 
 # %% [markdown]
@@ -123,14 +130,20 @@ for label, run in page.runs.items():
     few = min(right, total - right) < FEW
     page.say(
         f"**{label}** has {right} right and {total - right} wrong. The two graders disagree on {disputed}. "
-        + (f"With under {FEW} of one kind, it can say little about telling them apart." if few else "")
+        + (
+            f"With under {FEW} of one kind, it can say little about telling them apart."
+            if few
+            else ""
+        )
     )
 
 # %% [markdown]
 # For comparison, this is the paper's Table 4, as printed: the percentage right of 800 traces, or 687 on StrategyQA.
 
 # %% tags=["hide-input"]
-page.table("table_4_printed", paper.accuracy()["percent_correct"].unstack("model"), digits=1)
+page.table(
+    "table_4_printed", paper.accuracy()["percent_correct"].unstack("model"), digits=1
+)
 
 # %% [markdown]
 # ## How long are they?

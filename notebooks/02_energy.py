@@ -97,7 +97,9 @@ assert np.isclose(sare.cka(H, 5 * H @ rotation), 1)
 
 # %%
 swapped = rng.permutation(H)
-assert np.allclose(np.linalg.eigvalsh(centred_gram(H)), np.linalg.eigvalsh(centred_gram(swapped)))
+assert np.allclose(
+    np.linalg.eigvalsh(centred_gram(H)), np.linalg.eigvalsh(centred_gram(swapped))
+)
 assert sare.cka(H, swapped) < 0.5
 
 # %% [markdown]
@@ -173,14 +175,19 @@ for label, table in measured.items():
 # %%
 def length_correlations(table):
     columns = {"as published": "energy", "debiased": "energy_debiased"}
-    return {name: spearman(table[column], table["n_tokens"]) for name, column in columns.items()}
+    return {
+        name: spearman(table[column], table["n_tokens"])
+        for name, column in columns.items()
+    }
 
 
 correlations = page.each(length_correlations, measured)
 page.table("length_correlations", correlations)
 
 # %% tags=["hide-input"]
-page.say("These are Spearman correlations of energy with the step's length; 0 would mean no relation.")
+page.say(
+    "These are Spearman correlations of energy with the step's length; 0 would mean no relation."
+)
 for label, rho in correlations.items():
     if np.isfinite(rho["as published"]):
         page.say(

@@ -91,7 +91,10 @@ for table in list(clustered.values())[:1]:
     for state, own in table.groupby("state"):
         spectra = np.array(own["spectrum"].tolist())
         nearest = np.linalg.norm(spectra - spectra.mean(axis=0), axis=1).argmin()
-        typical[f"state {state}"] = {"steps": len(own), "typical step": own["text"].iloc[nearest][:200]}
+        typical[f"state {state}"] = {
+            "steps": len(own),
+            "typical step": own["text"].iloc[nearest][:200],
+        }
     page.table("typical_steps", typical)
 
 # %% [markdown]
@@ -141,7 +144,11 @@ for label, table in clustered.items():
 def directions(table):
     moves = transitions(table)
     change = moves["to"] - moves["from"]
-    return {"forward": (change > 0).sum(), "staying": (change == 0).sum(), "backward": (change < 0).sum()}
+    return {
+        "forward": (change > 0).sum(),
+        "staying": (change == 0).sum(),
+        "backward": (change < 0).sum(),
+    }
 
 
 page.table("directions", page.each(directions, clustered))
@@ -151,4 +158,7 @@ page.table("directions", page.each(directions, clustered))
 
 # %%
 for label, table in list(clustered.items())[:1]:
-    page.trace(page.runs[label].traces.set_index("id", drop=False).loc[table["id"].iloc[0]], table)
+    page.trace(
+        page.runs[label].traces.set_index("id", drop=False).loc[table["id"].iloc[0]],
+        table,
+    )

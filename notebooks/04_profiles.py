@@ -80,7 +80,9 @@ def variance_shares(table):
     slope = energy.cov(length) / length.var() if length.nunique() > 1 else 0
     return {
         "between states": share_between(energy, table["state"]),
-        "between states, length taken out": share_between(energy - slope * length, table["state"]),
+        "between states, length taken out": share_between(
+            energy - slope * length, table["state"]
+        ),
         "expected by chance": (K - 1) / (len(table) - 1),
     }
 
@@ -107,14 +109,18 @@ for label, table in clustered.items():
 # %%
 def low_energy(rows):
     """How well low energy picks out the wrong answers, given one row for each trace."""
-    return Ranking(~rows["correct"].to_numpy(bool), {"low": -rows["energy"].to_numpy()}).estimate("low")
+    return Ranking(
+        ~rows["correct"].to_numpy(bool), {"low": -rows["energy"].to_numpy()}
+    ).estimate("low")
 
 
 def last_step(table):
     last = table.groupby("id").tail(1)
     found = {"with the answer line": low_energy(last)}
     if layers is None:  # the other energy is stored only for the whole depth
-        shorter = last.assign(energy=last["energy_without_answer"]).dropna(subset="energy")
+        shorter = last.assign(energy=last["energy_without_answer"]).dropna(
+            subset="energy"
+        )
         found["without it"] = low_energy(shorter)
     return found | {"few cases": "yes" if has_few(~last["correct"]) else "no"}
 
@@ -127,7 +133,9 @@ page.say(
     f"In brackets are 95% bootstrap intervals. *Few cases* means under {FEW} right or {FEW} wrong answers."
 )
 estimates = {label: row["with the answer line"] for label, row in endings.items()}
-for (label, estimate), p in zip(estimates.items(), holm([e.p for e in estimates.values()]), strict=True):
+for (label, estimate), p in zip(
+    estimates.items(), holm([e.p for e in estimates.values()]), strict=True
+):
     if endings[label]["few cases"] == "yes":
         reading = "there are too few cases to judge the finding"
     elif p >= 0.05:
@@ -146,24 +154,36 @@ for (label, estimate), p in zip(estimates.items(), holm([e.p for e in estimates.
 tests = {}
 for label, table in clustered.items():
     for state, own in table.groupby("state"):
-        rows = own.groupby("id").agg(energy=("energy", "mean"), correct=("correct", "first"))
+        rows = own.groupby("id").agg(
+            energy=("energy", "mean"), correct=("correct", "first")
+        )
         if not has_few(~rows["correct"]):
             tests[label, f"state {state}"] = low_energy(rows)
 
-by_state = pd.DataFrame({"AUROC of low energy": [str(test) for test in tests.values()]}, index=list(tests))
+by_state = pd.DataFrame(
+    {"AUROC of low energy": [str(test) for test in tests.values()]}, index=list(tests)
+)
 by_state["p, corrected"] = holm([test.p for test in tests.values()])
 
 # %% tags=["hide-input"]
 if tests:
-    page.table("by_state", by_state.set_axis(pd.MultiIndex.from_tuples(tests)), digits=3)
-    clear = [test for test, p in zip(tests.values(), by_state["p, corrected"], strict=True) if p < 0.05]
+    page.table(
+        "by_state", by_state.set_axis(pd.MultiIndex.from_tuples(tests)), digits=3
+    )
+    clear = [
+        test
+        for test, p in zip(tests.values(), by_state["p, corrected"], strict=True)
+        if p < 0.05
+    ]
     lower = sum(test.value > 0.5 for test in clear)
     page.say(
         f"States tested: {len(tests)}. Wrong traces have clearly lower energy in {lower}, "
         f"and clearly higher in {len(clear) - lower}."
     )
 else:
-    page.say(f"> **Cannot be computed:** no state holds {FEW} right and {FEW} wrong traces.")
+    page.say(
+        f"> **Cannot be computed:** no state holds {FEW} right and {FEW} wrong traces."
+    )
 
 # %% [markdown]
 # ## Finding 3: does each model have its own range?
@@ -175,7 +195,12 @@ else:
 # %%
 def energy_range(table):
     energy, terms = table["energy"], len(table["depth_profile"].iloc[0])
-    return {"least": energy.min(), "most": energy.max(), "terms": terms, "mean term": energy.mean() / terms}
+    return {
+        "least": energy.min(),
+        "most": energy.max(),
+        "terms": terms,
+        "mean term": energy.mean() / terms,
+    }
 
 
 page.table("energy_range", page.each(energy_range, clustered), digits=3)

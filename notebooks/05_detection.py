@@ -54,9 +54,14 @@ page = Chapter("05_detection", globals())
 # A trace becomes seven numbers about its energies and five about its states. Here they are for an invented trace of four steps.
 
 # %%
-invented = pd.DataFrame({"id": "value", "step": [1, 2, 3, 4], "energy": [1, 3, 2, 2], "state": [1, 2, 2, 3]})
+invented = pd.DataFrame(
+    {"id": "value", "step": [1, 2, 3, 4], "energy": [1, 3, 2, 2], "state": [1, 2, 2, 3]}
+)
 features = sare.trace_features(invented)
-assert features.loc["value", "peaks"] == 1 and features.loc["value", "volatility"] == (2 + 1 + 0) / 3
+assert (
+    features.loc["value", "peaks"] == 1
+    and features.loc["value", "volatility"] == (2 + 1 + 0) / 3
+)
 page.table("features", features.T)
 
 # %% [markdown]
@@ -70,7 +75,11 @@ page.table("features", features.T)
 
 # %%
 published = page.each(lambda run: sare.as_published(run.traces, run.steps, K))
-page.table("tables_1_to_3", page.each(lambda table: table.loc["F1"].drop("SARE"), published), digits=3)
+page.table(
+    "tables_1_to_3",
+    page.each(lambda table: table.loc["F1"].drop("SARE"), published),
+    digits=3,
+)
 
 # %% [markdown]
 # The dummy misses nothing, and its precision is the error rate $e$. So its F1 is
@@ -84,7 +93,12 @@ page.table("tables_1_to_3", page.each(lambda table: table.loc["F1"].drop("SARE")
 # %%
 e = paper.error_rates()
 printed = paper.scores(1, 2, 3).assign(**{"Flag everything": 2 * e / (1 + e)})
-page.figure("f1", plots.against_error_rate(e, printed[["SARE + count"]], "F1", "The paper's Tables 1 to 3"))
+page.figure(
+    "f1",
+    plots.against_error_rate(
+        e, printed[["SARE + count"]], "F1", "The paper's Tables 1 to 3"
+    ),
+)
 
 # %% tags=["hide-input"]
 lead = printed["SARE + count"] - printed["Flag everything"]
@@ -104,7 +118,9 @@ page.table("tables_1_to_3_printed", printed, digits=3)
 # Two grey rows show what no signal looks like: the dummy, and SARE's detector when each label is given another trace's features.
 
 # %%
-rankings = page.each(lambda run: sare.detect(sare.Cases(run.traces, run.steps), page.analysis))
+rankings = page.each(
+    lambda run: sare.detect(sare.Cases(run.traces, run.steps), page.analysis)
+)
 for label, ranking in rankings.items():
     page.figure("detectors", plots.detectors(ranking, label))
 
@@ -118,7 +134,11 @@ def auroc_row(ranking):
 
 
 rows = page.each(auroc_row, rankings)
-left_out = [label for label in page.runs if label not in rankings or has_few(rankings[label].wrong)]
+left_out = [
+    label
+    for label in page.runs
+    if label not in rankings or has_few(rankings[label].wrong)
+]
 counted = pd.DataFrame([row for label, row in rows.items() if label not in left_out])
 if len(counted) > 1:
     rows["mean"] = dict.fromkeys(counted, "") | dict(counted.iloc[:, 3:].mean())
@@ -145,11 +165,16 @@ questions = {
     "Does it add to the token count?": ("SARE + count", "Token count"),
     "Does it add to all the baselines?": ("All baselines + SARE", "All baselines"),
 }
-gains = page.each(lambda ranking: {q: ranking.difference(*pair) for q, pair in questions.items()}, rankings)
+gains = page.each(
+    lambda ranking: {q: ranking.difference(*pair) for q, pair in questions.items()},
+    rankings,
+)
 page.table("gains", gains)
 
 # %% tags=["hide-input"]
-p_values = holm([gain.p for row in gains.values() for gain in row.values()]).reshape(-1, len(questions))
+p_values = holm([gain.p for row in gains.values() for gain in row.values()]).reshape(
+    -1, len(questions)
+)
 for (label, row), corrected in zip(gains.items(), p_values, strict=True):
     if has_few(rankings[label].wrong):
         page.say(f"**{label}** has too few cases to answer these.")
@@ -159,7 +184,15 @@ for (label, row), corrected in zip(gains.items(), p_values, strict=True):
         f"(p = {p:.3f})."
         for (question, gain), p in zip(row.items(), corrected, strict=True)
     ]
-    page.say("\n".join([f"For **{label}**, with Holm's correction over the whole table:", "", *answers]))
+    page.say(
+        "\n".join(
+            [
+                f"For **{label}**, with Holm's correction over the whole table:",
+                "",
+                *answers,
+            ]
+        )
+    )
 
 # %% [markdown]
 # These answers hold for the models and data on this page. The intervals cover the choice of traces, and not the refitting of the detector,

@@ -59,7 +59,9 @@ published = page.each(lambda run: sare.as_published(run.traces, run.steps, K))
 
 # %%
 page.table(
-    "tables_5_to_7", page.each(lambda table: table.loc["F1"].drop("SARE + count"), published), digits=3
+    "tables_5_to_7",
+    page.each(lambda table: table.loc["F1"].drop("SARE + count"), published),
+    digits=3,
 )
 
 # %% tags=["hide-input"]
@@ -75,7 +77,11 @@ page.say(
 # AUPRC needs no threshold. A score that knows nothing gets about the error rate, which the last column shows.
 
 # %%
-page.table("tables_8_to_10", page.each(lambda table: table.loc["AUPRC"].drop("SARE"), published), digits=3)
+page.table(
+    "tables_8_to_10",
+    page.each(lambda table: table.loc["AUPRC"].drop("SARE"), published),
+    digits=3,
+)
 
 # %% [markdown]
 # The same yardstick fits the paper's printed values.
@@ -83,7 +89,9 @@ page.table("tables_8_to_10", page.each(lambda table: table.loc["AUPRC"].drop("SA
 # %%
 e, printed = paper.error_rates(), paper.scores(8, 9, 10)
 shown = printed[["SARE + count", "Log-probability"]]
-page.figure("auprc", plots.against_error_rate(e, shown, "AUPRC", "The paper's Tables 8 to 10"))
+page.figure(
+    "auprc", plots.against_error_rate(e, shown, "AUPRC", "The paper's Tables 8 to 10")
+)
 
 # %% tags=["hide-input"]
 logprob = printed["Log-probability"]
@@ -107,8 +115,13 @@ page.say(
 # %%
 def other_energies(table):
     energy = table["energy"]
-    first, last = (table["depth_profile"].map(lambda terms, end=end: terms[end]) for end in (0, -1))
-    others = {"no first or last term": energy - first - last, "step length for energy": table["n_tokens"]}
+    first, last = (
+        table["depth_profile"].map(lambda terms, end=end: terms[end]) for end in (0, -1)
+    )
+    others = {
+        "no first or last term": energy - first - last,
+        "step length for energy": table["n_tokens"],
+    }
     if layers is None:  # these are stored only for the whole depth
         others["debiased CKA"] = table["energy_debiased"]
         others["embedding layer added"] = energy + table["embedding_term"]
@@ -124,7 +137,11 @@ def other_energies(table):
 # %%
 def variants(run):
     cases = sare.Cases(run.traces, run.steps)
-    wrong, energy, splits = cases.wrong, cases.energy_features(), make_folds(cases, page.analysis)
+    wrong, energy, splits = (
+        cases.wrong,
+        cases.energy_features(),
+        make_folds(cases, page.analysis),
+    )
     scores = {"default": out_of_fold(wrong, splits, energy)}
     for name, other in other_energies(cases.steps).items():
         scores[name] = out_of_fold(wrong, splits, cases.energy_features(other))
@@ -133,23 +150,45 @@ def variants(run):
     pooled = make_folds(cases, page.analysis, pooled_states=True)
     scores["states fitted on all traces"] = out_of_fold(wrong, pooled, energy)
     for k in (K // 2 or 1, 2 * K):
-        scores[f"K = {k}"] = out_of_fold(wrong, make_folds(cases, replace(page.analysis, K=k)), energy)
+        scores[f"K = {k}"] = out_of_fold(
+            wrong, make_folds(cases, replace(page.analysis, K=k)), energy
+        )
     return Ranking(wrong, scores, cases.groups)
 
 
 rankings = page.each(variants)
 
 # %%
-changes = page.each(lambda r: {name: r.difference(name, "default") for name in list(r.scores)[1:]}, rankings)
+changes = page.each(
+    lambda r: {name: r.difference(name, "default") for name in list(r.scores)[1:]},
+    rankings,
+)
 for label, change in changes.items():
-    page.figure("variants", plots.differences(change, "change in AUROC, with 95% interval", label))
+    page.figure(
+        "variants",
+        plots.differences(change, "change in AUROC, with 95% interval", label),
+    )
 
 # %% tags=["hide-input"]
-p_values = iter(holm([each.p for change in changes.values() for each in change.values()]))
+p_values = iter(
+    holm([each.p for change in changes.values() for each in change.values()])
+)
 for label, change in changes.items():
-    clear = [f"{name} ({each.value:+.2f})" for name, each in change.items() if next(p_values) < 0.05]
-    reading = f"these clearly move it: {'; '.join(clear)}" if clear else "no variant clearly moves it"
-    reading = "there are too few cases to judge the variants" if has_few(rankings[label].wrong) else reading
+    clear = [
+        f"{name} ({each.value:+.2f})"
+        for name, each in change.items()
+        if next(p_values) < 0.05
+    ]
+    reading = (
+        f"these clearly move it: {'; '.join(clear)}"
+        if clear
+        else "no variant clearly moves it"
+    )
+    reading = (
+        "there are too few cases to judge the variants"
+        if has_few(rankings[label].wrong)
+        else reading
+    )
     page.say(
         f"For **{label}**, the default's AUROC is {rankings[label].estimate('default')}. "
         f"After Holm's correction, {reading}."
@@ -167,9 +206,14 @@ for label, change in changes.items():
 # %%
 def auroc_on(run, **selection):
     cases, default = sare.Cases(run.traces, run.steps, **selection), rankings[run.label]
-    if cases.traces.equals(sare.Cases(run.traces, run.steps).traces) and (cases.wrong == default.wrong).all():
+    if (
+        cases.traces.equals(sare.Cases(run.traces, run.steps).traces)
+        and (cases.wrong == default.wrong).all()
+    ):
         return default.estimate("default")
-    scores = out_of_fold(cases.wrong, make_folds(cases, page.analysis), cases.energy_features())
+    scores = out_of_fold(
+        cases.wrong, make_folds(cases, page.analysis), cases.energy_features()
+    )
     return Ranking(cases.wrong, {"SARE": scores}, cases.groups).estimate("SARE")
 
 
@@ -181,4 +225,6 @@ def selections(run):
     }
 
 
-page.table("selections", page.each(selections, {label: page.runs[label] for label in rankings}))
+page.table(
+    "selections", page.each(selections, {label: page.runs[label] for label in rankings})
+)

@@ -29,7 +29,7 @@ def grade(
 
 
 def _same_maths(answer: str, gold: str) -> bool:
-    if answer.replace(" ", "") == gold.replace(" ", ""):
+    if answer.replace(" ", "").rstrip(".") == gold.replace(" ", "").rstrip("."):
         return True
     if re.fullmatch(r"-?[1-9]\d*", answer) and re.fullmatch(r"-?[1-9]\d*", gold):
         return False

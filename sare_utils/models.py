@@ -18,7 +18,11 @@ from sare_utils.errors import SareError
 # a soft cap, attention sinks, a window that is only in the mask, or recurrent layers.
 FAST_TYPES = {"gemma3_text", "gpt2", "llama", "mistral", "phi3", "qwen2", "qwen3"}
 # Some chat templates print today's date, which would change every prompt overnight.
-TEMPLATE_DATE = date(2024, 7, 26)
+_FIXED_CLOCK = (
+    "{% macro strftime_now(pattern) %}{{ pattern"
+    + "".join(f".replace('%{code}', '{date(2024, 7, 26):%{code}}')" for code in "aAbBdHImMpSyY")
+    + " }}{% endmacro %}"
+)
 UNLIMITED = 2**31
 
 
@@ -95,10 +99,10 @@ class LanguageModel:
         """The exact text before a response: the chat template's, or plain text for a base model."""
         if not self.tokenizer.chat_template:
             return "\n".join(message["content"] for message in messages) + "\n"
-        arguments = {"strftime_now": TEMPLATE_DATE.strftime, **(template_args or {})}
-        return self.tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, **arguments
-        )
+        template = self.tokenizer.get_chat_template()
+        template = _FIXED_CLOCK + template if "strftime_now" in template else template
+        arguments = {"chat_template": template, "add_generation_prompt": True, **(template_args or {})}
+        return self.tokenizer.apply_chat_template(messages, **arguments | {"tokenize": False})
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

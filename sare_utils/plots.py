@@ -14,7 +14,7 @@ OUTCOMES = {"right": BLUE, "wrong": ORANGE}
 
 
 def _panels(title: str, count: int = 1, height: float = 3.2, **options: Any) -> tuple[Figure, Any]:
-    sns.set_theme(style="whitegrid", font_scale=0.9, rc={"grid.color": "#e8e8e8", "text.parse_math": True})
+    sns.set_theme(style="whitegrid", font_scale=0.9, rc={"grid.color": "#e8e8e8"})
     figure = Figure(figsize=(8, height), layout="constrained")
     figure.suptitle(title, fontsize=11)
     return figure, figure.subplots(1, count, **options)
@@ -111,7 +111,8 @@ def detectors(ranking: Ranking, title: str) -> Figure:
     colours = [GREY if "shuffled" in n or "Flag" in n else GREEN if "SARE" in n else "#333333" for n in names]
     for axes, metric, chance in zip(panels, METRICS, (0.5, ranking.wrong.mean()), strict=True):
         _intervals(axes, {name: ranking.estimate(name, metric) for name in names}, colours, chance)
-        axes.set(xlabel=f"{metric}, with 95% interval (dashed: chance)")
+        axes.set(xlabel=metric)
+    figure.supxlabel("Lines are 95% intervals, and the dashed one is chance.", fontsize=9)
     return figure
 
 

@@ -72,7 +72,7 @@ def load_run(path: str | Path, n: int | None = None) -> Run:
     traces = in_seeded_order(folder.table("traces").to_pandas(), manifest["generation"]["seed"]).iloc[:n]
     if folder.file("problems").exists():
         traces = traces.merge(folder.table("problems").to_pandas(), on="id", how="left")
-    steps = pd.DataFrame(columns=STEP_COLUMNS)
+    steps = pd.DataFrame(columns=STEP_COLUMNS, dtype=float).astype({"id": traces["id"].dtype})
     if traces["n_steps"].any():
         steps = traces[["id"]].merge(folder.table("steps").to_pandas(), on="id")
     model, dataset = manifest["generation"]["model"], manifest["generation"]["dataset"]

@@ -28,39 +28,47 @@ class Sampler(NamedTuple):
         weights = torch.softmax(logits.float() / self.temperature, dim=-1)
         _require_finite(weights[:, 0])
         tokens = torch.empty(len(logits), dtype=torch.long, device=logits.device)
-        rows, draw = np.arange(len(logits)), 0
+        # Each position has 2^32 numbers of its stream, and each draw there 2^16.
+        plan = np.stack([np.arange(len(logits)), streams.astype(np.int64), positions.astype(np.int64) << 32])
+        rows, seeds, start = torch.from_numpy(plan).to(logits.device)
         while len(rows):
-            drawn = _draw(weights, uniforms(streams[rows], positions[rows], draw))
-            tokens[rows] = drawn
+            tokens[rows] = drawn = _draw(weights, seeds, start)
             likelier = (weights - weights.gather(1, drawn[:, None])).sign_().relu_().mul_(weights)
-            (rejected,) = np.nonzero((likelier.sum(-1) >= self.top_p).cpu().numpy())
-            weights, rows, draw = likelier[rejected], rows[rejected], draw + 1
+            rejected = (likelier.sum(-1) >= self.top_p).nonzero()[:, 0]
+            weights, rows, seeds, start = (
+                likelier[rejected],
+                rows[rejected],
+                seeds[rejected],
+                start[rejected] + 2**16,
+            )
         return tokens
 
 
-def uniforms(streams: np.ndarray, positions: np.ndarray, draw: int) -> np.ndarray:
-    """Two numbers in (0, 1] for each row: SplitMix64 (Steele et al., 2014), read at a given index."""
-    index = (positions.astype(np.uint64)[:, None] << 20) + np.array([2 * draw, 2 * draw + 1], np.uint64)
-    bits = streams[:, None] + index * np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
-    return (((bits ^ (bits >> 31)) >> 40) + 1).astype(np.float32) / 2**24
+def splitmix(seeds: Tensor, index: Tensor) -> Tensor:
+    """SplitMix64's output at any index, so no generator has to be carried along. int64 wraps around."""
+    bits = seeds + index * (0x9E3779B97F4A7C15 - 2**64)
+    bits = (bits ^ _shifted(bits, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
+    bits = (bits ^ _shifted(bits, 27)) * (0x94D049BB133111EB - 2**64)
+    return bits ^ _shifted(bits, 31)
 
 
-def _draw(weights: Tensor, chances: np.ndarray) -> Tensor:
-    """Pick a block of the vocabulary, then a token in it: a cumulative sum over all would be slow."""
+def _shifted(bits: Tensor, places: int) -> Tensor:
+    return (bits >> places) & (2 ** (64 - places) - 1)
+
+
+def _draw(weights: Tensor, seeds: Tensor, start: Tensor) -> Tensor:
+    """A race of exponential clocks among blocks of the vocabulary, then one inside the winning block.
+
+    Rounding changes a race's winner far less often than it moves a point on a cumulative sum.
+    """
     if spare := -weights.shape[1] % _BLOCK:
         weights = torch.nn.functional.pad(weights, (0, spare))
     blocks = weights.unflatten(1, (-1, _BLOCK))
-    first, second = torch.from_numpy(chances).to(weights.device).unbind(1)
-    block = _inverse_cdf(blocks.sum(-1), first)
+    bits = splitmix(seeds[:, None], start[:, None] + torch.arange(sum(blocks.shape[1:]), device=seeds.device))
+    clocks = -((_shifted(bits, 41) + 0.5) / 2**23).log()
+    block = (blocks.sum(-1) / clocks[:, _BLOCK:]).argmax(-1)
     inside = blocks[torch.arange(len(block), device=block.device), block]
-    return block * _BLOCK + _inverse_cdf(inside, second)
-
-
-def _inverse_cdf(weights: Tensor, chance: Tensor) -> Tensor:
-    cumulative = weights.cumsum(-1)
-    return (cumulative < chance[:, None] * cumulative[:, -1:]).sum(-1)
+    return block * _BLOCK + (inside / clocks[:, :_BLOCK]).argmax(-1)
 
 
 def _require_finite(values: Tensor) -> None:

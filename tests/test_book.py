@@ -1,0 +1,165 @@
+"""Every notebook, through papermill, on a small real run; and the built book, in a browser."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import fields
+
+import jupytext
+import nbformat
+import pandas as pd
+import papermill
+import pytest
+from playwright.sync_api import sync_playwright
+
+import sare_utils as sare
+from sare_utils import book, cli
+from sare_utils.locations import SOURCES
+
+SCRIPTS = sorted((SOURCES / "notebooks").glob("*.py"))
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HOSTILE = (
+    r'<script>window.hacked=1</script><img src="https://example.invalid/a"> $\nonsense{$ \(\bad\) =1+1 "'
+)
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    out = tmp_path_factory.mktemp("real")
+    assert cli.main(["run", "--n", "48", "--out", str(out)]) == 0
+    return out
+
+
+@pytest.fixture(scope="module")
+def visit():
+    """Opens a page, and fails on a console error or a request that leaves the book's folder."""
+    executable = os.environ.get("SARE_CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
+    if not executable and not os.environ.get("CI"):
+        pytest.skip("needs Chromium on the PATH, or SARE_CHROMIUM")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=executable, args=["--host-resolver-rules=MAP * ~NOTFOUND"]
+        )
+        page, faults = browser.new_page(viewport={"width": 1300, "height": 900}), []
+        page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+        page.on("pageerror", lambda error: faults.append(str(error)))
+        page.on("request", lambda r: r.url.startswith(("file:", "data:")) or faults.append(r.url))
+
+        def open_page(file):
+            faults.clear()
+            page.goto(file.as_uri(), wait_until="networkidle")
+            page.evaluate("window.MathJax?.startup?.promise")
+            assert faults == [], file.name
+            return page
+
+        yield open_page
+
+
+def prose(page):
+    return "\n".join(page.locator("article .cell_output").all_inner_texts())
+
+
+def test_the_default_model_gets_some_builtin_problems_right(built):
+    (run,) = built.glob("runs/*/*")
+    assert 0.25 <= sare.load_run(run).traces["correct"].mean() <= 0.75
+
+
+def test_every_page_opens_cleanly_with_its_maths(built, visit):
+    formulas = 0
+    for file in sorted((built / "book").glob("*.html")):
+        page = visit(file)
+        assert page.locator(".math").count() == page.locator(".math mjx-container").count(), file.name
+        assert page.locator("mjx-merror, mjx-mtext[style*=red]").count() == 0, file.name
+        assert page.evaluate("[...document.querySelectorAll('article img')].every(i => i.naturalWidth > 0)")
+        assert not re.search(r"\bnan\b|Warning", prose(page), re.IGNORECASE), file.name
+        formulas += page.locator("mjx-container").count()
+    assert formulas > 10
+    assert all((built / "book" / f"{script.stem}.html").exists() for script in SCRIPTS)
+    assert list(built.glob("tables/05_detection/*.csv")) and list(built.glob("figures/04_profiles/*.png"))
+    assert not any(str(built) in file.read_text() for file in built.glob("book/_sources/*"))
+
+
+@pytest.mark.parametrize("case", ["one class", "one trace", "no steps"])
+def test_a_poor_run_gives_a_book_that_says_so_and_keeps_text_as_text(built, visit, tmp_path, case):
+    folder = shutil.copytree(next(built.glob("runs/*/*")), tmp_path / "run")
+    traces = pd.read_parquet(folder / "traces.parquet").assign(
+        correct=False, correct_paper=False, response=HOSTILE
+    )
+    traces = {"one class": traces, "one trace": traces[:1], "no steps": traces.assign(n_steps=0)}[case]
+    traces.to_parquet(folder / "traces.parquet")
+    pd.read_parquet(folder / "steps.parquet").assign(text="=" + HOSTILE).to_parquet(folder / "steps.parquet")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["generation"]["dataset"] = HOSTILE
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    assert cli.main(["book", str(folder), "--out", str(tmp_path), "--layers", "2:30"]) == 0
+    for script in SCRIPTS:
+        page = visit(tmp_path / "book" / f"{script.stem}.html")
+        assert (
+            page.evaluate("window.hacked") is None and page.locator(".cell_output mjx-container").count() == 0
+        )
+        assert not re.search(r"\bnan\b", prose(page), re.IGNORECASE), script.name
+        assert script.stem != "01_generation" or HOSTILE in prose(page)
+        assert script.stem < "04" or "Cannot be computed" in prose(page)
+    assert not any(re.search(r',"?=', table.read_text()) for table in tmp_path.glob("tables/*/*.csv"))
+
+
+@pytest.mark.parametrize(
+    ("cell", "shown"),
+    [
+        ("# %%\nshare = 1 / 0", r"share = 1 / 0[\s\S]*ZeroDivisionError"),
+        ("# %% [markdown]\n# [a](nowhere.md)", "nowhere"),
+    ],
+)
+def test_a_failing_notebook_or_a_warning_fails_the_build_and_keeps_the_last_book(
+    built, tmp_path, cell, shown
+):
+    for folder in ("book", "notebooks"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "book/_config.yml").write_text('execute: {execute_notebooks: "off"}')
+    (tmp_path / "book/_toc.yml").write_text("format: jb-book\nroot: status\nchapters: [{file: broken}]")
+    header = SCRIPTS[0].read_text().partition("# %%")[0]
+    (tmp_path / "notebooks/broken.py").write_text(f"{header}# %% [markdown]\n# # Broken\n\n{cell}")
+    with pytest.raises(sare.SareError, match=shown):
+        book.build([], built, sare.Analysis(), tmp_path)
+    assert (built / "book/05_detection.html").exists()
+
+
+def run_papermill(folder, script, *parameters):
+    """As the README has it: pair the script with a notebook, then call papermill's own command."""
+    nbformat.write(jupytext.read(script), folder / "in.ipynb")
+    command = [sys.executable, "-m", "papermill", "in.ipynb", "out.ipynb", *parameters]
+    return subprocess.run(
+        command, cwd=folder, capture_output=True, text=True, env=os.environ | {"JUPYTER_PREFER_ENV_PATH": "1"}
+    )
+
+
+def test_plain_papermill_runs_another_model_and_later_chapters_read_it(tmp_path):
+    asked = ["-p", "model", SMALL, "-p", "n", "4", "-p", "max_new_tokens", "96", "-p", "retries", "0"]
+    assert run_papermill(tmp_path, SCRIPTS[0], *asked).returncode == 0
+    assert "tokens/s" in (tmp_path / "out.ipynb").read_text()
+    for parameters in ([], ["-p", "model", SMALL, "-p", "K", "2"]):
+        assert run_papermill(tmp_path, SCRIPTS[2], *parameters).returncode == 0
+        output = (tmp_path / "out.ipynb").read_text()
+        assert "SmolLM2-135M-Instruct on built-in problems (4 traces)" in output and "tokens/s" not in output
+    assert len(list(tmp_path.glob("output/runs/*/*"))) == 1
+
+
+def test_a_misspelt_parameter_is_an_error(tmp_path):
+    result = run_papermill(tmp_path, SCRIPTS[0], "-p", "modle", SMALL)
+    assert result.returncode == 1 and "no parameter modle. Did you mean model?" in result.stderr
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
+def test_every_setting_is_a_parameter_that_papermill_sees(script, tmp_path):
+    nbformat.write(jupytext.read(script), tmp_path / "in.ipynb")
+    declared = set(papermill.inspect_notebook(str(tmp_path / "in.ipynb")))
+    assert {
+        "model",
+        "datasets",
+        "out",
+        "stored",
+        *(setting.name for setting in fields(sare.Settings)),
+    } <= declared
