@@ -117,17 +117,13 @@ assert sare.cka(H, swapped) < 0.5
 for table in measured.values():
     assert np.allclose(table["depth_profile"].map(np.sum), table["energy"], rtol=1e-4)
 
-page.table(
-    "energy",
-    page.each(
-        lambda table: (
-            table["energy"]
-            .quantile([0.05, 0.5, 0.95])
-            .set_axis(["5th percentile", "median", "95th percentile"])
-        ),
-        measured,
-    ),
-)
+
+# %%
+def spread(table):
+    return table["energy"].describe([0.05, 0.5, 0.95]).drop(["count", "std"])
+
+
+page.table("energy", page.each(spread, measured))
 
 # %% [markdown]
 # ## Where in the model does it come from?

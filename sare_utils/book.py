@@ -78,9 +78,14 @@ def _execute(script: Path, pages: Path, parameters: dict[str, Any]) -> float:
     given = {name: value for name, value in parameters.items() if name in declared}
     try:
         notebook = papermill.execute_notebook(
-            executed, executed, given, kernel_name="python3", progress_bar=False, request_save_on_cell_execute=False,
+            executed,
+            executed,
+            given,
+            kernel_name="python3",
+            progress_bar=False,
+            request_save_on_cell_execute=False,
             extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
-        )  # fmt: skip
+        )
     except papermill.PapermillExecutionError as error:
         traceback = _without_colour("\n".join(error.traceback))
         raise SareError(f"{script.name} failed in this cell:\n\n{error.source}\n\n{traceback}") from error

@@ -146,7 +146,7 @@ def _with_layers(run: Run, analysis: Analysis) -> pd.DataFrame:
 
 
 def _reject_unknown_parameters(cells: list[str]) -> None:
-    """papermill only warns of a misspelt parameter. Its cell is the one after ours in the kernel's history."""
+    """papermill only warns of a misspelt parameter. Its cell follows ours in the kernel's history."""
     for declared, injected in pairwise(cells):
         if injected.startswith("# Parameters\n"):
             known = _assigned(declared)

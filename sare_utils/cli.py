@@ -131,7 +131,8 @@ def _finish(runs: Sequence["Run"], options: argparse.Namespace, analysis: Analys
         traces = run.traces
         print(
             f"{run.label}: {len(traces)} traces, {traces['correct'].mean():.0%} right, "
-            f"{(~traces['parsed']).sum()} with no final answer, {len(run.steps)} steps.\n  Stored in {run.path}",
+            f"{(~traces['parsed']).sum()} with no final answer, {len(run.steps)} steps.\n"
+            f"  Stored in {run.path}",
             flush=True,
         )
     if analysis:

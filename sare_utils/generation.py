@@ -8,9 +8,9 @@ import pandas as pd
 
 from sare_utils import engine, prompts
 from sare_utils.answers import extract_answer, has_final_answer
+from sare_utils.columns import Row
 from sare_utils.engine.jobs import Activations, Decoding, Request
 from sare_utils.engine.sampling import Sampler
-from sare_utils.columns import Row
 from sare_utils.errors import SareError
 from sare_utils.grading import grade, grade_as_published
 from sare_utils.models import LanguageModel
@@ -108,12 +108,12 @@ def write_traces(
         truncated += reason == "length" and request.attempt == 1 and request.row < watched
         if 2 * truncated > watched >= WATCHED // 2 and not settings.allow_truncation:
             raise SareError(
-                f"{truncated} of the first {watched} traces hit the limit of {settings.max_new_tokens} tokens "
-                f"with no final answer, and each would be tried {settings.retries} more times. Raise "
+                f"{truncated} of the first {watched} traces hit the limit of {settings.max_new_tokens} "
+                f"tokens with no final answer, and each would be tried {settings.retries} more times. Raise "
                 "--max-new-tokens (a thinking model needs thousands), or carry on with --allow-truncation."
             )
         # A retry goes first, or the last problems' retries would run on alone at the end.
-        queue.insert(0, attempt(request.row, request.prompt, request.attempt + 1))
+        queue.appendleft(attempt(request.row, request.prompt, request.attempt + 1))
 
     def on_tokens(count: int) -> None:
         progress.add_tokens(count)

@@ -15,14 +15,15 @@ class Appetite(NamedTuple):
 
     rows: int  # more live sequences than this gain little
     idle_rows: int  # up to here a pass costs about what reading the weights does
-    pass_tokens: int  # known tokens in one forward pass
+    pass_tokens: int  # tokens in one pass while decoding
+    read_tokens: int  # and while reading text that is already written
     logit_cells: int  # rows x vocabulary handled at once: the CPU's cache, or a small part of a GPU
 
 
 def appetite(device: torch.device) -> Appetite:
     if device.type == "cuda":
-        return Appetite(rows=1024, idle_rows=256, pass_tokens=8192, logit_cells=2**26)
-    return Appetite(rows=96, idle_rows=16, pass_tokens=768, logit_cells=2**20)
+        return Appetite(rows=1024, idle_rows=256, pass_tokens=2048, read_tokens=8192, logit_cells=2**26)
+    return Appetite(rows=96, idle_rows=16, pass_tokens=768, read_tokens=768, logit_cells=2**20)
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -54,10 +55,14 @@ def free_memory(device: torch.device) -> int:
     return min(psutil.virtual_memory().available, _container_headroom())
 
 
-def cache_budget(device: torch.device) -> int:
+def cache_budget(device: torch.device, weights: int, frugal: bool) -> int:
     """Bytes for live sequences, leaving room for a pass's temporaries and for other programs."""
     free = free_memory(device)
-    return int(0.8 * (free - 2 * GB)) if device.type == "cuda" else min(int(0.6 * free), 6 * GB)
+    if device.type == "cuda":
+        return int(0.8 * (free - 2 * GB))
+    # Main memory is shared with the user's other work, and more of it than this gains little.
+    enough = min(6 * GB, max(3 * GB, 10 * GB - weights))
+    return min(int(0.6 * free), enough) if frugal else int(0.6 * free)
 
 
 def _container_headroom(group: Path = Path("/sys/fs/cgroup")) -> int:

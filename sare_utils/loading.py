@@ -9,7 +9,7 @@ from transformers.utils import logging as transformers_logging
 
 from sare_utils import hardware, hub
 from sare_utils.errors import SareError
-from sare_utils.models import LanguageModel
+from sare_utils.models import LanguageModel, copy_sharing_weights
 from sare_utils.settings import dtype_name
 
 
@@ -36,14 +36,14 @@ def load_model(
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         tokenizer = tokenizer or AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        loaded, report = AutoModelForCausalLM.from_pretrained(
+        result: Any = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=wanted or default_dtype(config, place),  # casting later would round RoPE's frequencies
             trust_remote_code=False,
             use_safetensors=True,
             output_loading_info=True,
         )
-        loaded = loaded.to(place)
+        loaded, report = result[0].to(place), result[1]
     except torch.OutOfMemoryError as error:
         raise SareError(f"{name} does not fit on {place}. Choose a smaller model, or device cpu.") from error
     except (OSError, ValueError) as error:
@@ -79,4 +79,6 @@ def _wrap(model: Any, tokenizer: Any, dtype: Any, device: str | None) -> Languag
             f"The model is loaded as {model.dtype} on {model.device}, and is never cast or moved. "
             "Leave out dtype and device, or load it as you want it."
         )
-    return LanguageModel(model, tokenizer, model.name_or_path or type(model).__name__, None)
+    return LanguageModel(
+        copy_sharing_weights(model), tokenizer, model.name_or_path or type(model).__name__, None
+    )

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from sare_utils import engine
+from sare_utils.columns import POOLED_COLUMNS, STEP_COLUMNS, Row
 from sare_utils.engine.jobs import Activations, Transcript
 from sare_utils.errors import SareError
-from sare_utils.columns import POOLED_COLUMNS, STEP_COLUMNS, Row
 from sare_utils.meter import Meter, Rows
 from sare_utils.models import LanguageModel
 from sare_utils.progress import Progress

@@ -39,7 +39,7 @@ class Meter:
         self.chain = torch.tensor([*range(last), last + 1, last - 1, last], device=self.device)
         self.pooled_layers = [max(1, last // 2), max(1, round(2 * last / 3))]
         self.projection = torch.from_numpy(geometry.projection(lm.width)).to(self.device, torch.float32)
-        self.waiting: list[tuple[Row, str, Alignment, _Sums]] = []
+        self.waiting: dict[object, tuple[Row, str, Alignment, _Sums]] = {}
         self.skipped: list[Row] = []
         self.steps_waiting = 0
 
@@ -69,7 +69,7 @@ class Meter:
             means[:1].index_select(1, self.chain[:-2]).double(),
             activations.confidence.clone(),
         )
-        self.waiting.append((trace, text, alignment, sums))
+        self.waiting[trace["id"]] = trace, text, alignment, sums
         self.steps_waiting += len(spans)
 
     def _moments(self, states: Tensor) -> Tensor:
@@ -78,10 +78,14 @@ class Meter:
         return geometry.layer_moments(states, self.chain)
 
     def take(self) -> Rows:
-        rows = Rows(self.skipped, [], [])
-        waiting, self.waiting, self.skipped, self.steps_waiting = self.waiting, [], [], 0
-        if not waiting:
-            return rows
+        rows = Rows(list(self.skipped), [], [])
+        if self.waiting:
+            self._finish(rows, list(self.waiting.values()))
+        # Only now, so that running out of memory above loses nothing.
+        self.waiting, self.skipped, self.steps_waiting = {}, [], 0
+        return rows
+
+    def _finish(self, rows: Rows, waiting: list[tuple[Row, str, Alignment, _Sums]]) -> None:
         parts = list(zip(*(sums for *_, sums in waiting), strict=True))
         joined = _Sums(*map(torch.cat, parts))
         finite = joined.cumulative.isfinite().all(-1).all(-1)[:, None]
@@ -92,7 +96,6 @@ class Meter:
         split = [whole.cpu().split([len(p) for p in part]) for whole, part in zip(joined, parts, strict=True)]
         for (trace, text, alignment, _), *results in zip(waiting, *split, strict=True):
             self._write(rows, trace, text, alignment, *results)
-        return rows
 
     def _write(self, rows: Rows, trace: Row, text: str, alignment: Alignment, *results: Tensor) -> None:
         moments, last, spans = results[0], self.n_layers, alignment.spans

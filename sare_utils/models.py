@@ -29,14 +29,14 @@ UNLIMITED = 2**31
 class LanguageModel:
     """A causal model and its tokenizer.
 
-    `model` is a private copy that shares the given model's weights, so the given one is never changed.
+    It takes `model` over and changes it, so give it a `copy_sharing_weights` of a model that a user holds.
     """
 
     def __init__(self, model: Any, tokenizer: Any, name: str, revision: str | None) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise SareError(f"{name} needs a tokenizer of the `tokenizers` library (a tokenizer.json).")
         self.name, self.revision, self.tokenizer = name, revision, tokenizer
-        self.model = _copy_sharing_weights(model).eval()
+        self.model = model.eval()
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         self.n_parameters: int = model.num_parameters()
@@ -167,7 +167,7 @@ class LanguageModel:
 
     @cached_property
     def _slot_decoder(self) -> tuple[nn.Module, list[Tensor]]:
-        decoder = _copy_sharing_weights(self.model.get_decoder())
+        decoder = copy_sharing_weights(self.model.get_decoder())
         decoder.config._attn_implementation = "sare_slots"
         decoder.config.output_hidden_states = decoder.config.output_attentions = False
         for module in decoder.modules():
@@ -203,7 +203,7 @@ def _blocks(decoder: nn.Module, n_layers: int) -> nn.ModuleList:
     raise SareError(f"Cannot find the {n_layers} blocks of this {type(decoder).__name__}.")
 
 
-def _copy_sharing_weights(model: nn.Module) -> Any:
+def copy_sharing_weights(model: nn.Module) -> Any:
     packed = [module for module in model.modules() if isinstance(module, _PackedLinear)]
     return copy.deepcopy(model, {id(shared): shared for shared in [*model.parameters(), *packed]})
 
@@ -229,7 +229,8 @@ def _pack_linear_layers(model: Any) -> None:
         return
     if model.get_memory_footprint() > 0.7 * hardware.free_memory(model.device):
         return
-    for parent in list(model.get_decoder().modules()):
+    parents = [module for module in model.get_decoder().modules() if type(module) is not nn.Linear]
+    for parent in parents:  # holding the layers themselves would keep every unpacked weight alive
         for name, child in parent.named_children():
             if type(child) is nn.Linear and not child._forward_hooks and not child._forward_pre_hooks:
                 setattr(parent, name, _PackedLinear(child))

@@ -36,5 +36,5 @@ class Progress(tqdm):
             left = (self.total - self.n) * each
         else:
             left = self.known_tokens - self.tokens
-        wait = self.format_interval(left / rate) if rate else "?"
+        wait = self.format_interval(left / max(rate, 1e-6)) if self.n or self.tokens > 8 * self.total else "?"
         return {**super().format_dict, "postfix": f"{rate:,.0f} tokens/s, {wait} left"}

@@ -1,4 +1,4 @@
-"""The paper's Eq. 2-4 and A.1, and the baselines, transcribed in float64. It shares no code with the package."""
+"""The paper's Eq. 2-4 and A.1, and the baselines, in float64. It shares no code with the package."""
 
 import re
 

@@ -89,10 +89,10 @@ def test_prompts_longer_than_a_pass_and_a_cache_of_one_slot(lm, monkeypatch):
     expected = sample(lm)
     traces = sare.generate(lm, PROBLEMS, max_new_tokens=40, retries=0, prompt="Solve it. {question}")
     energies = sare.measure(lm, traces).steps["energy"]
-    monkeypatch.setattr(hardware, "appetite", lambda _: hardware.Appetite(4, 2, 5, 1000))
+    monkeypatch.setattr(hardware, "appetite", lambda _: hardware.Appetite(4, 2, 5, 5, 1000))
     assert sample(lm) == expected
     np.testing.assert_allclose(sare.measure(lm, traces).steps["energy"], energies, rtol=1e-4)
-    monkeypatch.setattr(hardware, "cache_budget", lambda _: 1)
+    monkeypatch.setattr(hardware, "cache_budget", lambda *_: 1)
     assert sample(lm) == expected
 
 

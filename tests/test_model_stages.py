@@ -46,7 +46,7 @@ def test_retries_end_at_the_first_final_answer(lm, monkeypatch):
 def test_mostly_truncated_traces_stop_the_run_unless_allowed(lm, monkeypatch):
     problems = sare.load_problems("builtin", 20)
     scripted(monkeypatch, lm, ["on and " * 20])
-    with pytest.raises(sare.SareError, match="9 of the first 16.*--max-new-tokens.*--allow-truncation"):
+    with pytest.raises(sare.SareError, match=r"9 of the first 16.*--max-new-tokens.*--allow-truncation"):
         sare.generate(lm, problems, max_new_tokens=9)
     assert (sare.generate(lm, problems, max_new_tokens=9, allow_truncation=True)["attempts"] == 6).all()
 

@@ -43,7 +43,8 @@ def test_a_larger_n_generates_only_the_new_traces(run, tiny_folder, tmp_path, mo
     whole, small = sare.ensure_run(tiny_folder, out=tmp_path / "other", **QUICK | {"n": 9}), run()
     decode, asked = engine.decode, []
     monkeypatch.setattr(engine, "decode", lambda lm, job: (asked.append(len(job.queue)), decode(lm, job)))
-    assert (larger := run(n=9)).path == small.path and asked == [3]
+    larger = run(n=9)
+    assert larger.path == small.path and asked == [3]
     assert_same(larger, whole)
 
 
@@ -159,7 +160,8 @@ def test_a_newer_format_or_an_unknown_setting_is_refused(run):
 def test_reading_a_run_and_the_help_load_neither_torch_nor_transformers(run):
     code = (
         "import sys, sare_utils as sare, sare_utils.cli as cli; cli._parser().format_help();"
-        "assert 'pandas' not in sys.modules; sare.load_run(sys.argv[1]); sare.detect; import sare_utils.chapter;"
+        "assert 'pandas' not in sys.modules; sare.load_run(sys.argv[1]);"
+        "sare.detect; import sare_utils.chapter;"
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code, run().path]).returncode == 0

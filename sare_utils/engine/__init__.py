@@ -4,7 +4,6 @@ import gc
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import torch
 
@@ -16,6 +15,7 @@ from sare_utils.errors import SareError
 from sare_utils.models import LanguageModel
 
 log = logging.getLogger(__name__)
+_HALVINGS = 6
 
 
 @torch.inference_mode()
@@ -25,7 +25,7 @@ def decode(lm: LanguageModel, job: Decoding) -> None:
     for engine, wanted in ((fast, True), (stock, False)):
         job.queue.clear()
         job.queue.extend(each for each in requests if (each.length <= longest_fast) == wanted)
-        budget = hardware.cache_budget(lm.device)
+        budget = hardware.cache_budget(lm.device, lm.n_parameters * lm.dtype.itemsize, not job.batch_size)
         for halvings in range(_HALVINGS + 1):
             if not job.queue or _fits(halvings, engine.decode, lm, job, budget >> halvings):
                 break
@@ -39,7 +39,7 @@ def read(
     batch_size: int | None = None,
 ) -> None:
     """Hand each transcript's activations to `on_read`, in no promised order."""
-    longest_fast, tokens = _longest_fast(lm), hardware.appetite(lm.device).pass_tokens
+    longest_fast, tokens = _longest_fast(lm), hardware.appetite(lm.device).read_tokens
     done = set()
 
     def note(transcript: Transcript, activations: Activations) -> None:
@@ -54,11 +54,8 @@ def read(
 
 
 def engine_name(lm: LanguageModel) -> str:
-    """ "fast", or "stock" and the reason."""
+    """Which engine the model takes: fast, or stock with the reason."""
     return "fast" if _longest_fast(lm) else f"stock ({lm.why_stock})"
-
-
-_HALVINGS = 6
 
 
 def _fits(halvings: int, work: Callable[..., None], *arguments: object) -> bool:
@@ -104,8 +101,8 @@ def _self_check(lm: LanguageModel) -> str | None:
         keep(Transcript(request.row, request.prompt, response), activations)
 
     requests = deque([Request(0, words, 3, 0), Request(1, words[:4] + words[-3:], 4, 1)])
-    job = Decoding(requests, Sampler(0, 1), frozenset(), keep_decoded)
-    fast.decode(lm, replace(job, keep_activations=True), hardware.GB)
+    job = Decoding(requests, Sampler(0, 1), frozenset(), keep_decoded, keep_activations=True)
+    fast.decode(lm, job, hardware.GB)
     transcripts = [transcript for transcript, _ in results]
     fast.read(lm, transcripts, keep, None, 64)
     expected: dict[int, Activations] = {}

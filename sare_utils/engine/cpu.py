@@ -212,8 +212,8 @@ def _kernel(size: int, groups: int, dtype: torch.dtype) -> Callable[..., None]:
             first, end = firsts[token], lasts[token] + 1
             next_keys = np.int64(keys[head, firsts[(token + 1) % len(lasts)]].ctypes.data)
             attend_one(
-                queries[head], keys[head, first:end], values[head, first:end], next_keys, token, shares[token],
-                scores[head], errors[head], scale, output[head],
+                queries[head], keys[head, first:end], values[head, first:end], next_keys, token,
+                shares[token], scores[head], errors[head], scale, output[head],
             )  # fmt: skip
 
     # Numba starts a thread for every core, and would leave torch's shared OpenMP pool at that count.

@@ -1,6 +1,7 @@
 """Attention over the slot cache on a GPU, and CUDA graphs that replay a whole pass."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -70,8 +71,8 @@ class FlashAttention:
     ) -> Tensor:
         self.keys[layer].index_copy_(1, self.cells, key[0])
         self.values[layer].index_copy_(1, self.cells, value[0])
-        inputs = [tensor.transpose(0, 1) for tensor in (query[0], self.keys[layer], self.values[layer])]
-        inputs[0] = inputs[0].contiguous()
+        query = query[0].transpose(0, 1).contiguous()
+        inputs = query, self.keys[layer].transpose(0, 1), self.values[layer].transpose(0, 1)
         window = window if window and window < self.longest else None
         own, own_mass = flash(*inputs, *self.own, self.most_queries, self.longest, True, scale, window)
         if not self.prefix:
@@ -93,7 +94,7 @@ class Graphs:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.recorded: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
-        self.memory: tuple[int, int] | None = None
+        self.memory: Any = None
 
     def run(self, forward: Callable[[Tensor], Tensor], table: Tensor) -> Tensor:
         size = table.shape[1]

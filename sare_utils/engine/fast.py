@@ -79,7 +79,8 @@ def decode(lm: LanguageModel, job: Decoding, budget: int) -> None:
 def _advance(cache: SlotCache, live: list[_Sequence], job: Decoding) -> list[_Sequence]:
     """One pass: a token or more for each decoding sequence, and as much prompt as fits beside them."""
     room = cache.appetite.pass_tokens
-    chunks, drawing, rows, streams, positions, fed = [], [], [], [], [], 0
+    rows: list[int] = []  # of the pass, where a token is drawn
+    chunks, drawing, streams, positions, fed = [], [], [], [], 0
     spare = cache.appetite.idle_rows // len(live)
     for sequence in live:
         known = sequence.tokens[sequence.cached : sequence.cached + max(1, room - fed)]

@@ -2,7 +2,6 @@
 
 from bisect import insort
 from collections.abc import Callable, Sequence
-from os.path import commonprefix
 
 import numpy as np
 import torch
@@ -22,6 +21,11 @@ def uses_flash(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def common_start(prompts: Sequence[list[int]]) -> list[int]:
+    first, last = min(prompts), max(prompts)  # what these two share, all between them share
+    return first[: next((i for i, token in enumerate(first) if token != last[i]), None)]
+
+
 class Sharing:
     """The prefix that the jobs' prompts have in common, and what is left for each job's slot."""
 
@@ -29,7 +33,7 @@ class Sharing:
         self.window = window
         # A slot keeps its prompt's last token, whose logits give the response's first.
         prompts = [job.prompt[:-1] for job in jobs if self.shares(job)]
-        self.prefix: list[int] = list(commonprefix(prompts)) if len(prompts) > 1 else []
+        self.prefix: list[int] = common_start(prompts) if len(prompts) > 1 else []
         self.sizes = [self.slot_size(job) for job in jobs]
 
     def shares(self, job: Job) -> bool:

@@ -4,13 +4,12 @@ Each samples freely, but stops every answer at the length that ours had, so all 
 of tokens. None is told a length in advance, so none can sort by it when generating.
 """
 
-from os.path import commonprefix
-
 import numpy as np
 import torch
 import transformers
 
 from sare_utils import geometry
+from sare_utils.engine.slots import common_start
 from tests import oracle
 from tests.speed.common import limit_seconds, now, timed
 
@@ -144,7 +143,7 @@ def literal(model, traces):
 
 
 def unshared(traces):
-    shared = len(commonprefix([prompt for prompt, _, _ in traces]))
+    shared = len(common_start([prompt for prompt, _, _ in traces]))
     return [prompt[shared:] + response for prompt, response, _ in traces]
 
 
@@ -156,7 +155,7 @@ def bare_forward(model, traces, rows):
 
 
 def compare(model, traces, ours, stock_questions):
-    """The table's rows. `traces` are (prompt, response, steps); `ours` maps our pipelines to their seconds."""
+    """The table's rows. `traces` are (prompt, response, steps), and `ours` gives our seconds by name."""
 
     def tokens(some):
         return sum(len(response) for _, response, _ in some)
