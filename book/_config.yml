@@ -15,6 +15,7 @@ sphinx:
   config:
     nb_render_markdown_format: myst
     nb_output_stderr: remove
+    myst_heading_anchors: 3
     html_context:
       default_mode: light
     html_theme_options:

@@ -24,6 +24,7 @@ def main(arguments=None):
     parser.add_argument("--n", type=int, default=192)
     parser.add_argument("--max-new-tokens", type=int, default=512)
     parser.add_argument("--stock-questions", type=int, help="run stock on so many, and scale up (all)")
+    parser.add_argument("--stock", nargs=2, metavar=("METHOD", "ROWS"), help="skip the search for the best")
     parser.add_argument("--measure-traces", type=int, default=32, help="for measuring alone")
     parser.add_argument("--out", default="output/speed")
     options = parser.parse_args(arguments)
@@ -46,7 +47,7 @@ def main(arguments=None):
     del lm
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-    rows = stock.compare(model, traces, {"ours": ours}, options.stock_questions)
+    rows = stock.compare(model, traces, {"ours": ours}, options.stock_questions, options.stock)
     rows += stock.compare_measuring(model, traces[: options.measure_traces], alone)
     facts = {
         "run": run.label,

@@ -83,7 +83,7 @@ def choose(model, traces):
         return predicted[method, rows]
 
     def climb(method):
-        rows = min(len(traces), 50 if model.device.type == "cuda" else 4)
+        rows = min(len(traces), 50 if model.device.type == "cuda" else 8)
         best = probe(method, rows)
         while 2 * rows <= len(traces) and (seconds := probe(method, 2 * rows)) < best:
             rows, best = 2 * rows, seconds
@@ -154,18 +154,18 @@ def bare_forward(model, traces, rows):
         model(padded(batch, model.device), use_cache=False)
 
 
-def compare(model, traces, ours, stock_questions):
+def compare(model, traces, ours, stock_questions, known_best=None):
     """The table's rows. `traces` are (prompt, response, steps), and `ours` gives our seconds by name."""
 
     def tokens(some):
         return sum(len(response) for _, response, _ in some)
 
     some, lengths = traces[:stock_questions], [len(response) for _, response, _ in traces]
-    method, rows = choose(model, traces)
+    method, rows = (known_best[0], int(known_best[1])) if known_best else choose(model, traces)
     scale = work(lengths, method, rows) / work(lengths[: len(some)], method, rows)
     generating = timed(generate_all, model, some, method, rows)[0] * scale
     sizes = (8, 32) if model.device.type == "cuda" else (1, 4)
-    few = some[: 2 * sizes[-1]]
+    few = some[: sizes[-1]]
     size = min(sizes, key=lambda size: timed(measure_all, model, few, size)[0])
     read = [sum(len(prompt) + len(response) for prompt, response, _ in each) for each in (traces, some)]
     measuring = timed(measure_all, model, some, size)[0] * read[0] / read[1]
