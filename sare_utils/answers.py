@@ -22,7 +22,7 @@ _DISPLAY = re.compile(r"\$\$(.+?)\$\$|\\\[(.+?)\\\]", re.DOTALL)
 _NUMBER = re.compile(
     r"(?P<sign>(?<![\w)])-)?[$€£]?"
     r"(?:(?:(?P<whole>\d{1,9}) )?(?P<over>\d{1,9})/(?P<under>[1-9]\d{0,8})(?!\.?\d)"
-    r"|(?P<decimal>(?:\d{1,3}(?:,\d{3}){1,99}(?!\d)|\d{1,300})(?:\.\d{1,300})?(?:e[+-]?\d\d?\b)?"
+    r"|(?P<decimal>(?:\d{1,3}(?:,\d{3}){1,99}(?!\d)|\d{1,300})(?:\.\d{1,300})?(?:[eE][+-]?\d\d?\b)?"
     r"|(?<![\w.])\.\d{1,300}))"
 )
 _LETTER = re.compile(r"(?i:(?:option|choice|letter)\W*)?\W*(?:([B-HJ-Z])\b|([A-Za-z])(?=$|\s*[^\w\s']))")
@@ -162,7 +162,7 @@ def _read_letter(line: str, choices: Sequence[str]) -> str | None:
 
 
 def words(text: str) -> list[str]:
-    """SQuAD's normalisation: lower case, with no punctuation or articles. 3.5 stays apart from 35."""
+    """SQuAD's normalisation: lower case, with no punctuation or articles. -3.5 stays apart from 35."""
     text = unicodedata.normalize("NFKC", text).casefold()
-    text = re.sub(r"(?<!\d)\.|\.(?!\d)|[^\w\s.]|_", "", text)
+    text = re.sub(r"(?<!\d)\.|\.(?!\d)|(?<=\S)-|-(?!\d)|[^\w\s.-]|_", "", text)
     return [word for word in text.split() if word not in ("a", "an", "the")]

@@ -19,6 +19,7 @@ from sare_utils.word_problems import word_problems
 
 COLUMNS = ["problem_id", "question", "gold", "kind", "choices", "aliases"]
 _QUESTION, _GOLD = ("question", "problem"), ("gold", "answer", "answerkey", "target")
+_LOOKS_NUMERIC = re.compile(r"[-\u2212$€£(\s]*\.?\d+(?:[ .,/'\xa0]\d+)*(?:[eE][+-]?\d+)?[-\s%$€£)]*")
 _MATH_SUBJECTS = (
     "algebra", "counting_and_probability", "geometry", "intermediate_algebra", "number_theory",
     "prealgebra", "precalculus",
@@ -157,6 +158,8 @@ def _problem(record: Record, benchmark: Benchmark | None, needs_gold: bool) -> R
     question, gold = first_of(*_QUESTION), first_of(*([benchmark.gold_column] if benchmark else _GOLD))
     if not isinstance(question, str) or not question.strip():
         raise ValueError("the question is missing.")
+    if question.strip(" :").lower() in ("total", "sum", "grand total"):
+        raise ValueError("this is a row of totals, not a question. Remove it.")
     if isinstance(gold, list | dict):
         raise ValueError("the answer must be one value. Put other right answers in a column named aliases.")
     if gold is not None:
@@ -184,11 +187,12 @@ def _kind_of(rows: list[Record]) -> str:
     golds = [row["gold"] for row in rows if row["gold"] is not None and not row["kind"]]
     if any(row["choices"] for row in rows) or (golds and all(re.fullmatch("[A-E]", gold) for gold in golds)):
         return "choice"
-    if all(re.fullmatch(r"[-\u2212$€£\s]*[\d.,/\s']*\d(?:[eE][+-]?\d+)?[\s%$€£]*", gold) for gold in golds):
+    if any(re.search(r"\\[a-z]|\^", gold) for gold in golds):
+        return "math"
+    # Mostly numbers is numbers, so that a stray cell is an error and does not change the whole file's grading.
+    if 3 * sum(bool(_LOOKS_NUMERIC.fullmatch(gold)) for gold in golds) >= 2 * len(golds):
         return "number"
-    if all(gold.lower() in ("yes", "no", "true", "false") for gold in golds):
-        return "boolean"
-    return "math" if any(re.search(r"\\[a-z]|\^", gold) for gold in golds) else "text"
+    return "boolean" if all(gold.lower() in ("yes", "no", "true", "false") for gold in golds) else "text"
 
 
 def _settle_gold(row: Record) -> str | None:

@@ -67,11 +67,19 @@ def load_run(path: str | Path, n: int | None = None) -> Run:
     """A stored run's first `n` traces, or all. No model is loaded, and nothing is computed."""
     folder = RunFolder(Path(path))
     manifest = read_manifest(folder.path)
+    seed = manifest["generation"]["seed"]
+    unfinished = SareError(f"The run in {path} is unfinished. Run the command that began it again.")
     if not folder.file("traces").exists():
-        raise SareError(f"The run in {path} has no finished traces. Run the command that began it again.")
-    traces = in_seeded_order(folder.table("traces").to_pandas(), manifest["generation"]["seed"]).iloc[:n]
+        raise unfinished
+    traces = in_seeded_order(folder.table("traces").to_pandas(), seed).iloc[:n]
     if folder.file("problems").exists():
-        traces = traces.merge(folder.table("problems").to_pandas(), on="id", how="left")
+        problems = folder.table("problems").to_pandas()
+        # Short traces finish first, so of an interrupted run only the part before its first gap is a fair sample.
+        asked = in_seeded_order(problems.assign(problem_id=problems["id"].str.rpartition("-")[0]), seed)
+        before_gap = asked["id"][asked["id"].isin(traces["id"]).cummin()]
+        traces = traces[traces["id"].isin(before_gap)].merge(problems, on="id")
+    if traces.empty:
+        raise unfinished
     steps = pd.DataFrame(columns=STEP_COLUMNS, dtype=float).astype({"id": traces["id"].dtype})
     if traces["n_steps"].any():
         steps = traces[["id"]].merge(folder.table("steps").to_pandas(), on="id")

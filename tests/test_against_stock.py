@@ -14,7 +14,17 @@ from tests import fake_cuda, oracle, tiny
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FAST = ["llama", "phi3", "gemma3", "gpt2", "mistral", "qwen2", "qwen3"]
-CASES = [*FAST, "lfm2", "gemma2", "llama on flash", "gemma3 on flash", "phi3 on flash", REAL]
+CASES = [
+    *FAST,
+    "lfm2",
+    "gemma2",
+    "llama on flash",
+    "gemma3 on flash",
+    "phi3 on flash",
+    "gemma3 on stock",
+    "gpt2 on stock",
+    REAL,
+]
 # On both sides of Gemma's window and Phi's threshold, and across them.
 QUESTIONS = [
     "a?",
@@ -33,7 +43,7 @@ RESPONSES = [
 @pytest.fixture(scope="module", params=CASES)
 def pair(request):
     """The stock model, and ours around it."""
-    name, _, flash = request.param.partition(" on ")
+    name, _, path = request.param.partition(" on ")
     if name == REAL:
         model, tokenizer = (
             AutoModelForCausalLM.from_pretrained(REAL, dtype=torch.float32),
@@ -42,12 +52,14 @@ def pair(request):
     else:
         model, tokenizer = tiny.model(name), tiny.tokenizer()
     with pytest.MonkeyPatch.context() as patch:
-        if flash:
+        if path == "flash":
             patch.setattr(slots, "uses_flash", lambda device: True)
             patch.setattr(cuda, "flash", fake_cuda.flash)
             patch.setattr(cuda.Graphs, "record", fake_cuda.record)
         lm = sare.load_model(model, tokenizer)
-        assert (engine.engine_name(lm) == "fast") == (name in [*FAST, REAL]), lm.why_stock
+        if path == "stock":
+            lm.why_stock = "as on a device with no fast path"
+        assert (engine.engine_name(lm) == "fast") == (name in [*FAST, REAL] and path != "stock"), lm.why_stock
         yield model, lm
 
 

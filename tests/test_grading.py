@@ -46,6 +46,8 @@ FINAL = "The final answer is: "
         ("text", "Rome\nnot Paris", "rome", "Paris"),
         ("text", "No, although yes is tempting", "no", "yes"),
         ("text", "3.5 km", "3.5", "35"),
+        ("text", "-4", "-4", "4"),
+        ("number", "6.00E+02", "600", "6"),
         ("text", "The The", "The The", "!!!"),
         ("text", "!!!", "!!!", "The The"),
     ],

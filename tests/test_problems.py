@@ -53,6 +53,8 @@ def test_a_file_as_people_save_it_gives_the_clean_result(tmp_path, name, content
         ("a.csv", "question,answer,Answer\na,1,2\n", "two columns"),
         ("a.csv", "question,answer\nCafé?,1\n".encode("latin-1"), "UTF-8"),
         ("a.csv", "question,answer\n", "no rows"),
+        ("a.csv", CLEAN + "Owed?,#REF!\n", "line 4.*not a plain number"),
+        ("a.csv", CLEAN + "Total,1203.5\n", "line 4.*totals"),
         ("a.jsonl", '{"question": "a", "answer": 1}\n{"question": ', "line 2"),
         ("a.json", "[1]", "item 1 is not an object"),
         ("a.pkl", b"x", "save it as CSV"),

@@ -165,3 +165,11 @@ def test_reading_a_run_and_the_help_load_neither_torch_nor_transformers(run):
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code, run().path]).returncode == 0
+
+
+def test_an_interrupted_run_is_read_up_to_its_first_gap(run):
+    whole = run()
+    stored = pd.read_parquet(whole.path / "traces.parquet")
+    stored[stored["id"] != whole.traces["id"][3]].to_parquet(whole.path / "traces.parquet", index=False)
+    assert sare.load_run(whole.path).traces["id"].tolist() == whole.traces["id"][:3].tolist()
+    assert_same(run(), whole)
