@@ -189,7 +189,7 @@ def _kind_of(rows: list[Record]) -> str:
         return "choice"
     if any(re.search(r"\\[a-z]|\^", gold) for gold in golds):
         return "math"
-    # Mostly numbers is numbers, so that a stray cell is an error and does not change the whole file's grading.
+    # Mostly numbers is numbers, so that a stray cell is an error, not a change to every row's grading.
     if 3 * sum(bool(_LOOKS_NUMERIC.fullmatch(gold)) for gold in golds) >= 2 * len(golds):
         return "number"
     return "boolean" if all(gold.lower() in ("yes", "no", "true", "false") for gold in golds) else "text"

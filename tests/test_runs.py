@@ -11,6 +11,7 @@ import pytest
 
 import sare_utils as sare
 from sare_utils import engine, store
+from sare_utils.locations import SOURCES
 from tests import tiny
 
 QUICK = {"max_new_tokens": 24, "retries": 0, "prompt": "Solve: {question}", "dtype": "float32", "n": 6}
@@ -173,3 +174,11 @@ def test_an_interrupted_run_is_read_up_to_its_first_gap(run):
     stored[stored["id"] != whole.traces["id"][3]].to_parquet(whole.path / "traces.parquet", index=False)
     assert sare.load_run(whole.path).traces["id"].tolist() == whole.traces["id"][:3].tolist()
     assert_same(run(), whole)
+
+
+@pytest.mark.parametrize("folder", store.find_runs([SOURCES / "data"]), ids=lambda folder: folder.name)
+def test_a_recorded_run_opens_whole_and_holds_no_benchmark_text(folder):
+    recorded = sare.load_run(folder)
+    assert len(recorded.traces) >= 200 and recorded.traces["n_steps"].sum() == len(recorded.steps)
+    assert not {"question", "prompt", "gold"} & set(recorded.traces)
+    assert {file.name for file in folder.iterdir()} == {"manifest.json", "traces.parquet", "steps.parquet"}

@@ -41,7 +41,7 @@ def generate(model, prompts, lengths, cache):
 def generate_continuously(model, prompts, lengths, rows):
     """The library's continuous batching, which refills rows and shares prefixes. Returns the same."""
     pages = rows * (2 + (max(map(len, prompts)) + max(lengths)) // 256)
-    on_cpu = {"num_blocks": 8 * pages, "max_batch_tokens": 512} if model.device.type == "cpu" else {}
+    on_cpu = {"num_blocks": 2 * pages, "max_batch_tokens": 512} if model.device.type == "cpu" else {}
     batching = transformers.ContinuousBatchingConfig(max_requests_per_batch=rows, **on_cpu)
     config = transformers.GenerationConfig(max_new_tokens=max(lengths), eos_token_id=-1, **SAMPLING)
     with model.continuous_batching_context_manager(config, continuous_batching_config=batching) as manager:
@@ -50,7 +50,7 @@ def generate_continuously(model, prompts, lengths, rows):
             manager.add_request(prompt, max_new_tokens=length, record_timestamps=True)
         results = [manager.get_result(timeout=3600) for _ in prompts]
     assert sorted(len(result.generated_tokens) for result in results) == sorted(lengths)
-    return [stamp - began for stamp in results[-1].timestamps]
+    return [stamp - began for stamp in results[-1].timestamps]  # so setting up its cache is not counted
 
 
 def work(lengths, method, rows):
@@ -83,7 +83,7 @@ def choose(model, traces):
         return predicted[method, rows]
 
     def climb(method):
-        rows = min(len(traces), 50 if model.device.type == "cuda" else 8)
+        rows = min(len(traces), 50 if model.device.type == "cuda" else 4)
         best = probe(method, rows)
         while 2 * rows <= len(traces) and (seconds := probe(method, 2 * rows)) < best:
             rows, best = 2 * rows, seconds
@@ -96,13 +96,12 @@ def choose(model, traces):
     return min(predicted, key=predicted.get)
 
 
-def generate_all(model, traces, method, rows):
+def seconds_generating(model, traces, method, rows):
     prompts, lengths = [prompt for prompt, _, _ in traces], [len(response) for _, response, _ in traces]
     if method == "continuous":
-        generate_continuously(model, prompts, lengths, rows)
-    else:
-        for batch in zip(in_batches(prompts, rows), in_batches(lengths, rows), strict=True):
-            generate(model, *batch, method)
+        return generate_continuously(model, prompts, lengths, rows)[-1]
+    batches = zip(in_batches(prompts, rows), in_batches(lengths, rows), strict=True)
+    return sum(generate(model, *batch, method)[-1] for batch in batches)
 
 
 def padded(sequences, device):
@@ -163,7 +162,7 @@ def compare(model, traces, ours, stock_questions, known_best=None):
     some, lengths = traces[:stock_questions], [len(response) for _, response, _ in traces]
     method, rows = (known_best[0], int(known_best[1])) if known_best else choose(model, traces)
     scale = work(lengths, method, rows) / work(lengths[: len(some)], method, rows)
-    generating = timed(generate_all, model, some, method, rows)[0] * scale
+    generating = seconds_generating(model, some, method, rows) * scale
     sizes = (8, 32) if model.device.type == "cuda" else (1, 4)
     few = some[: sizes[-1]]
     size = min(sizes, key=lambda size: timed(measure_all, model, few, size)[0])
