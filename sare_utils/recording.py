@@ -32,6 +32,7 @@ class Recorder:
     def record(self, problems: pd.DataFrame, measured: set[str], siblings: Sequence[RunFolder]) -> None:
         """`measured` are the ids that lack nothing. `siblings` differ only in their measure settings."""
         asked = with_prompts(self.lm, problems, self.settings)
+        self.manifest["unfinished"] = True
         self._describe(problems)
         self.folder.append({"problems": asked[["id", *PROBLEM_COLUMNS]].to_dict("records")})
         try:
@@ -48,6 +49,8 @@ class Recorder:
         finally:
             self._save()
         self.folder.merge()
+        self.manifest["unfinished"] = bool(self.folder.ids("problems") - self.folder.ids("traces"))
+        write_json(self.folder.path / "manifest.json", self.manifest)
         report_gaps(self.folder.rows("traces", ["unmeasured", "undefined_steps"]))
 
     @staticmethod

@@ -74,10 +74,11 @@ def load_run(path: str | Path, n: int | None = None) -> Run:
     traces = in_seeded_order(folder.table("traces").to_pandas(), seed).iloc[:n]
     if folder.file("problems").exists():
         problems = folder.table("problems").to_pandas()
-        # Short traces finish first, so an interrupted run is a fair sample only up to its first gap.
-        asked = in_seeded_order(problems.assign(problem_id=problems["id"].str.rpartition("-")[0]), seed)
-        before_gap = asked["id"][asked["id"].isin(traces["id"]).cummin()]
-        traces = traces[traces["id"].isin(before_gap)].merge(problems, on="id")
+        if manifest.get("unfinished"):
+            # Short traces finish first, so an interrupted run is a fair sample only up to its first gap.
+            asked = in_seeded_order(problems.assign(problem_id=problems["id"].str.rpartition("-")[0]), seed)
+            problems = problems[problems["id"].isin(asked["id"][asked["id"].isin(traces["id"]).cummin()])]
+        traces = traces.merge(problems, on="id")
     if traces.empty:
         raise unfinished
     steps = pd.DataFrame(columns=STEP_COLUMNS, dtype=float).astype({"id": traces["id"].dtype})

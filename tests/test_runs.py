@@ -172,6 +172,8 @@ def test_an_interrupted_run_is_read_up_to_its_first_gap(run):
     whole = run()
     stored = pd.read_parquet(whole.path / "traces.parquet")
     stored[stored["id"] != whole.traces["id"][3]].to_parquet(whole.path / "traces.parquet", index=False)
+    assert not whole.manifest["unfinished"]
+    store.write_json(whole.path / "manifest.json", whole.manifest | {"unfinished": True})
     assert sare.load_run(whole.path).traces["id"].tolist() == whole.traces["id"][:3].tolist()
     assert_same(run(), whole)
 
