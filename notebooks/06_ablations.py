@@ -197,7 +197,7 @@ for label, change in changes.items():
     page.save(f"variants-{label}", pd.DataFrame(change.values(), index=list(change)))
 
 # %% [markdown]
-# The best of a dozen variants will flatter the method by luck alone. Read this as a map of what matters, and test any favourite on new traces.
+# The best of many variants will flatter the method by luck alone. Read this as a map of what matters, and test any favourite on new traces.
 #
 # ## Which traces, and which grader?
 #

@@ -1,6 +1,6 @@
 """Built-in word problems of two operations each, which need no download.
 
-The kinds were chosen on other numbers than these, so that the default model gets about half right.
+The kinds were chosen on problems from another seed, so that the default model gets 25 to 75% right.
 Small models copy the worked example's subtraction into any problem that looks like it.
 """
 
