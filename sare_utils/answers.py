@@ -13,9 +13,15 @@ KINDS = ("number", "math", "choice", "boolean", "text")
 
 _FINAL = re.compile(r"the final answer is\b", re.IGNORECASE)
 _TAGGED = re.compile(r"<answer>(.{0,2000}?)</answer>", re.DOTALL)
-_FALLBACKS = [
-    re.compile(p, re.MULTILINE) for p in (r"(?<!#)####(?!#| *Step)", r"^A:", r"(?i)the answer is\b")
-]
+# Hashes before words, with more text below, are a Markdown heading.
+_HASHES = re.compile(r"(?<!#)####(?!#| *Step|[^\n]{0,200}[A-Za-z]{2}[^\n]{0,200}\n\s{0,20}\S)")
+_A_COLON, _B_COLON = re.compile(r"^A:", re.MULTILINE), re.compile(r"^B:", re.MULTILINE)
+_PHRASES = re.compile(
+    r"\b(?:the|my|correct|best|right|final|likely|appropriate) answer (?:is|would be)\b"
+    r"|\b(?:correct|best|right) (?:option|choice) is\b"
+    r"|(?:^[#*> \t]{0,9}(?:correct )?|\bfinal )answer[* \t]{0,9}(?::|$)",
+    re.IGNORECASE | re.MULTILINE,
+)
 _ECHO = r"[(\[{<]\s*(?:number|answer|letter|yes or no|true or false)\s*[)\]}>]"
 _LEAD_IN = re.compile(rf"(?:[\s:]|\*+|{_ECHO}(?=[ \t]*:))*", re.IGNORECASE)
 _DISPLAY = re.compile(r"\$\$(.+?)\$\$|\\\[(.+?)\\\]", re.DOTALL)
@@ -52,7 +58,8 @@ def final_line(response: str) -> str | None:
 
 
 def _after_thinking(response: str) -> str:
-    return response.rpartition("</think>")[2]
+    """Thinking that was cut off holds no answer either."""
+    return response.rpartition("</think>")[2].partition("<think>")[0]
 
 
 def _lines_after(marker: re.Pattern[str], text: str) -> Iterator[str]:
@@ -70,7 +77,8 @@ def _fallbacks(text: str) -> Iterator[str]:
     if (boxed := last_boxed(text)) is not None:
         yield boxed
     yield from reversed(_TAGGED.findall(text))
-    for marker in _FALLBACKS:
+    lists_options = _B_COLON.search(text)
+    for marker in (_HASHES, _PHRASES) if lists_options else (_HASHES, _A_COLON, _PHRASES):
         yield from reversed(list(_lines_after(marker, text)))
 
 
@@ -162,7 +170,8 @@ def _read_letter(line: str, choices: Sequence[str]) -> str | None:
 
 
 def words(text: str) -> list[str]:
-    """SQuAD's normalisation: lower case, with no punctuation or articles. -3.5 stays apart from 35."""
-    text = unicodedata.normalize("NFKC", text).casefold()
+    """SQuAD's normalisation: lower case, with no punctuation, articles or accents. -3.5 is not 35."""
+    text = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text))
+    text = unicodedata.normalize("NFC", text).casefold()
     text = re.sub(r"(?<!\d)\.|\.(?!\d)|(?<=\S)-|-(?!\d)|[^\w\s.-]|_", "", text)
     return [word for word in text.split() if word not in ("a", "an", "the")]

@@ -42,6 +42,8 @@ def _same_text(answer: str, gold: str) -> bool:
         return answer.strip(" .\"'[]").casefold() == gold.strip(" .\"'[]").casefold()
     if wanted in (["yes"], ["no"]):
         return read_answer(answer, "boolean") == read_answer(gold, "boolean")
+    if (joined := "".join(wanted)).isalpha() and joined == "".join(said):  # "acid house" is "acid-house"
+        return True
     for at in range(len(said) - len(wanted) + 1):
         if said[at : at + len(wanted)] == wanted:
             before, after = said[:at], said[at + len(wanted) :]

@@ -50,6 +50,11 @@ FINAL = "The final answer is: "
         ("number", "6.00E+02", "600", "6"),
         ("text", "The The", "The The", "!!!"),
         ("text", "!!!", "!!!", "The The"),
+        ("text", "Ariel Ramirez", "Ariel Ramírez", "Ariel Ramos"),
+        ("text", "Acid house", "acid-house", "acid-jazz"),
+        ("text", "non-fiction", "nonfiction", "fiction"),
+        ("number", "$1,250.", "1250", "1"),
+        ("math", r"2\sqrt{3}", r"2\sqrt3", "2"),
     ],
 )
 def test_answers(kind, answer, right, wrong):
@@ -74,6 +79,26 @@ def test_answers(kind, answer, right, wrong):
 )
 def test_a_hedge_or_an_echo_is_not_right(kind, answer, gold):
     assert not grade(FINAL + answer, gold, kind)
+
+
+@pytest.mark.parametrize(
+    ("kind", "response", "answer"),
+    [
+        ("number", "The final answer is $1,250.", "$1,250"),
+        ("number", "<think>The final answer is 7? No.</think>The final answer is: 8", "8"),
+        ("number", "<think>The final answer is 7? Let me check", None),
+        ("number", "## Step 1: Halve it\n\\[\nx = 4\n\\]\n\n## Step 2: Done\n" + FINAL + "$\\boxed{4}$", "4"),
+        ("number", "#### 1. Add them\n3 + 4 = 7\n\n#### 2. Double it\nThat makes 14.", "14"),
+        ("number", "**Answer:** 18 eggs, in 2 boxes", "18"),
+        ("number", "### Final Answer\n\n18 eggs, in 2 boxes", "18"),
+        ("choice", "A: motel is unlikely.\nB: chair fits.\nSo the correct answer is **B. chair**", "B"),
+        ("choice", "It is quiet.\n\nAnswer: (C)", "C"),
+        ("boolean", "Ice melts. Final answer: yes", "True"),
+        ("text", "To answer: we need a capital.", None),
+    ],
+)
+def test_the_ways_that_real_output_ends(kind, response, answer):
+    assert extract_answer(response, kind) == answer
 
 
 def test_aliases_and_option_texts():
@@ -141,9 +166,16 @@ def test_every_gold_matches_itself(real_data, name):
 
 
 @pytest.mark.parametrize(
-    ("file", "kind"), [("gsm8k_gpt3", "number"), ("math_qwen25", "math"), ("csqa_gpt4o_mini", "choice")]
+    ("file", "kind", "least"),
+    [
+        ("gsm8k_gpt3", "number", 0.995),
+        ("csqa_gpt4o_mini", "choice", 0.995),
+        ("math_qwen25", "math", 0.99),
+        ("processbench_gsm8k", "number", 0.98),
+        ("hotpotqa_r1searcher", "text", 0.87),
+    ],
 )
-def test_verdicts_agree_with_other_graders(real_data, file, kind):
+def test_verdicts_agree_with_other_graders(real_data, file, kind, least):
     traces = pd.read_json(real_data / f"trajectories/{file}.jsonl", lines=True, dtype=False)
     agree = [grade(t.response, t.gold, kind) == t.is_correct for t in traces.itertuples()]
-    assert sum(agree) > 0.99 * len(agree)
+    assert sum(agree) >= least * len(agree)
