@@ -15,6 +15,8 @@ sphinx:
   config:
     nb_render_markdown_format: myst
     nb_output_stderr: remove
+    nb_code_prompt_show: "code"
+    nb_code_prompt_hide: "hide the code"
     myst_heading_anchors: 3
     html_context:
       default_mode: light

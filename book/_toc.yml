@@ -2,7 +2,6 @@ format: jb-book
 root: index
 parts:
   - caption: The paper, re-run
-    numbered: 1
     chapters:
       - file: 01_generation
       - file: 02_energy
@@ -10,9 +9,14 @@ parts:
       - file: 04_profiles
       - file: 05_detection
       - file: 06_ablations
+  - caption: Beyond the paper
+    chapters:
+      - file: 07_rivals
   - caption: Manual
     chapters:
       - file: running
+      - file: scoring
+      - file: detector
       - file: python
       - file: runs
       - file: choices

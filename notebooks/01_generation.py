@@ -16,53 +16,61 @@
 # This chapter makes them as the paper does (its 5.1 and A.2 to A.4), and sets our counts beside its Table 4.
 
 # %% tags=["parameters", "hide-input"]
-model = "HuggingFaceTB/SmolLM2-360M-Instruct"  # a Hub id, a folder, or a list of them
-datasets = [
-    "builtin"
-]  # each a name, a name and its local copy, or a file of your own questions
-n = None  # problems a dataset; None is 96 built-in ones, or the paper's 800
-seed = 0
-temperature = 0.7
-top_p = 0.9
-max_new_tokens = 512
-retries = 5
-prompt = "auto"  # or "zero-shot", "one-shot", or your own text with {question} in it
+# With every one at None, the chapter reads the recorded runs. In brackets is what None
+# means for a new run.
+model = None  # a Hub id, a folder, or a list of them (SmolLM2-360M-Instruct)
+datasets = None  # names, local copies, or files of your own questions (builtin)
+trace_file = None  # traces that you have, to score in place of datasets
+request_file = None  # the input of the batch job that wrote them
+n = None  # problems a dataset (96 built-in ones, or the paper's 800)
+seed = None  # (0)
+temperature = None  # (0.7)
+top_p = None  # (0.9)
+max_new_tokens = None  # (512)
+retries = None  # (5)
+prompt = None  # "zero-shot", "one-shot", or your own text with {question} in it
 chat_template_args = None  # such as {"enable_thinking": False}
-allow_truncation = False  # carry on though most traces hit the token limit
-steps = "auto"  # or "headers", "paragraphs", "lines"
-dtype = None  # None is the fastest safe choice, here and in the next two
+allow_truncation = None  # True carries on though most traces hit the token limit
+columns = None  # of your own file, such as {"response": "text"}
+kind = None  # how to grade your own file (guessed from its answers)
+steps = None  # "headers", "paragraphs" or "lines" (the first that fits)
+dtype = None  # (the fastest safe choice, here and in the next two)
 device = None
 batch_size = None
-out = None  # None is output/
+study = None  # traces to read again, for the cells that need a live model
+out = None  # (output/)
 stored = None  # folders of stored runs, to read in place of all the above
 
 # %% tags=["hide-input"]
+import pandas as pd
+
 import sare_utils as sare
 from sare_utils import paper, plots
-from sare_utils.chapter import Chapter
+from sare_utils.chapter import Chapter, in_words, span
 from sare_utils.metrics import FEW
+from sare_utils.store import is_scored
 
 page = Chapter("01_generation", globals(), leads=True)
+page.say_sources()
 first_run = next(iter(page.runs.values()))
+generated = {k: run for k, run in page.runs.items() if not is_scored(run.manifest)}
 
 # %% [markdown]
 # ## The prompt
 #
-# The model is told to number its steps and to end on a fixed phrase. The wording is quoted from the paper's A.2
-# ([Wei et al.](references.md)), unless you gave your own. Gemma, and here any model under 3B parameters, also gets a worked example.
-
-# %%
-print(next(iter(first_run.manifest["templates"].values())))
-
-# %% [markdown]
-# A response that lacks `The final answer is` and an answer is drawn again. These settings made the runs on this page.
+# The paper tells a model to number its steps and to end on a fixed phrase. Gemma, and here any model under 3B parameters, also gets
+# a worked example. The wording is quoted from Appendix A.2 of [Wei et al.](references.md), unless you gave your own.
 
 # %% tags=["hide-input"]
-decoding = ["temperature", "top_p", "max_new_tokens", "retries", "seed", "dtype"]
-page.table(
-    "decoding",
-    page.each(lambda run: {key: run.manifest["generation"][key] for key in decoding}),
-)
+for label, run in list(generated.items())[:1]:
+    made = run.manifest["generation"]
+    page.say(
+        f"Tokens are drawn at temperature {made['temperature']} with top-p {made['top_p']}, "
+        f"up to {made['max_new_tokens']} of them. This is the prompt for {label}."
+    )
+    print(next(iter(run.manifest["templates"].values())))
+if not generated:
+    page.say("The traces on this page came from a file, with prompts of their own.")
 
 # %% [markdown]
 # ## Steps
@@ -70,17 +78,49 @@ page.table(
 # Each `Step N:` header opens a step, which runs up to the next. The last step keeps the final-answer line.
 
 # %%
-response = "Step 1: 3 boxes of 4 make 12.\nStep 2: As in Step 1: 12 - 2 = 10.\nThe final answer is: 10"
+response = """Step 1: 3 boxes of 4 make 12.
+Step 2: As in Step 1: 12 - 2 = 10.
+The final answer is: 10"""
+
 found = sare.split_steps(response)
 assert len(found) == 2
 [step.text for step in found]
 
 # %% [markdown]
-# Here are the first right and the first wrong trace of the first run. The bars are the steps' energies, which the next chapter defines.
+# Here is the first trace of each outcome in the first run. A darker step has more energy, which the next chapter defines.
+# The strip beside it shows where in the model that energy arises, from the first layer to the last. Hover for the values.
 
-# %%
-for _, trace in first_run.traces.drop_duplicates("correct").iterrows():
-    page.trace(trace, first_run.steps)
+# %% tags=["hide-input"]
+for trace_id in first_run.traces.drop_duplicates("correct")["id"]:
+    page.trace(first_run, trace_id)
+
+# %% [markdown]
+# ## Does the model keep to the format?
+#
+# A response that lacks `The final answer is` and an answer is drawn again, by default up to five times.
+# One that never complies stays in the table, and counts as wrong.
+
+
+# %% tags=["hide-input"]
+def compliance(run):
+    traces = run.traces
+    return {
+        "% at the first try": 100
+        * (traces["parsed"] & (traces["attempts"] == 1)).mean(),
+        "attempts, mean": traces["attempts"].mean(),
+        "never complied": (~traces["parsed"]).sum(),
+        "cut off": (traces["finish_reason"] != "stop").sum(),
+        "% with step headers": 100 * (traces["step_mode"] == "headers").mean(),
+    }
+
+
+if generated:
+    complied = page.each(compliance, generated)
+    page.table("compliance", complied, "Retries and format compliance.", digits=1)
+    at_once = span((row["% at the first try"] for row in complied.values()), ".0f")
+    page.say(f"{at_once}% of responses give a final answer at the first try.")
+else:
+    page.say("Traces from a file are taken as they are, with no retries.")
 
 # %% [markdown]
 # ## Grading
@@ -88,9 +128,11 @@ for _, trace in first_run.traces.drop_duplicates("correct").iterrows():
 # Only the final answer is graded. Numbers are compared by value, and formulas by meaning.
 
 # %%
-assert sare.grade("The final answer is: $70,000.", "70000", "number")
-assert sare.grade("The final answer is: 0.5", r"\frac{1}{2}", "math")
-assert not sare.grade("The final answer is: Paris or London", "Paris", "text")
+says = "The final answer is: "
+
+assert sare.grade(says + "$70,000.", "70000", "number")
+assert sare.grade(says + "0.5", r"\frac{1}{2}", "math")
+assert not sare.grade(says + "Paris or London", "Paris", "text")
 
 # %% [markdown]
 # The paper's grader casts both sides to floats, and for text falls back on a substring. So it can reject a right answer, and accept a wrong one.
@@ -98,62 +140,91 @@ assert not sare.grade("The final answer is: Paris or London", "Paris", "text")
 # %%
 from sare_utils.grading import grade_as_published
 
-assert not grade_as_published(
-    r"The final answer is: \frac{1}{2}", r"\frac{1}{2}", "math"
-)
-assert grade_as_published("The final answer is: unknown", "no", "text")
+assert not grade_as_published(says + r"\frac{1}{2}", r"\frac{1}{2}", "math")
+assert grade_as_published(says + "unknown", "no", "text")
 
 # %% [markdown]
-# Every trace carries both verdicts. A trace that never gave a final answer counts as wrong.
-#
-# ## How many are right?
+# Every generated trace carries both verdicts, so we can see how often that matters.
 
 
-# %%
-def tally(run):
-    traces = run.traces
+# %% tags=["hide-input"]
+def disputed(run):
+    traces = run.traces.dropna(subset="correct")
+    return traces[traces["correct"] != traces["correct_paper"]]
+
+
+def disputes(run):
+    rows = disputed(run)
+    ours, theirs = rows[rows["correct"].eq(True)], rows[rows["correct"].eq(False)]
     return {
-        "N": len(traces),
-        "% right": 100 * traces["correct"].mean(),
-        "% right, paper's grader": 100 * traces["correct_paper"].mean(),
-        "retried": (traces["attempts"] > 1).sum(),
-        "no final answer": (~traces["parsed"]).sum(),
-        "cut off": (traces["finish_reason"] != "stop").sum(),
+        "right by ours alone": len(ours),
+        "such as": "".join(ours["answer"].head(1))[:50] or "none",
+        "right by the paper's alone": len(theirs),
+        "for example": "".join(theirs["answer"].head(1))[:50] or "none",
     }
 
 
-page.table("table_4", page.each(tally), digits=1)
-
-# %% tags=["hide-input"]
-for label, run in page.runs.items():
-    right, total = run.traces["correct"].sum(), len(run.traces)
-    disputed = (run.traces["correct"] != run.traces["correct_paper"]).sum()
-    few = min(right, total - right) < FEW
+if generated:
+    page.table(
+        "graders",
+        page.each(disputes, generated),
+        "Traces on which the two graders differ, with the first such answer.",
+    )
+else:
     page.say(
-        f"**{label}** has {right} right and {total - right} wrong. The two graders disagree on {disputed}. "
-        + (
-            f"With under {FEW} of one kind, it can say little about telling them apart."
-            if few
-            else ""
-        )
+        "These traces have one verdict: the file's own if it gives one, or else ours."
     )
 
 # %% [markdown]
-# For comparison, this is the paper's Table 4, as printed: the percentage right of 800 traces, or 687 on StrategyQA.
+# ## Table 4: how many are right?
 
 # %% tags=["hide-input"]
+printed = paper.accuracy()["percent_correct"].unstack("model")
+
+
+def tally(run):
+    known = run.traces.dropna(subset="correct")
+    row = {
+        "traces": len(run.traces),
+        "ours": 100 * known["correct"].astype(float).mean(),
+        "ours, by the paper's grader": 100
+        * known["correct_paper"].astype(float).mean(),
+    }
+    theirs = printed.reindex([run.dataset]).iloc[0].astype(object).fillna("not printed")
+    return row | dict(theirs.add_suffix(", printed"))
+
+
 page.table(
-    "table_4_printed", paper.accuracy()["percent_correct"].unstack("model"), digits=1
+    "table_4", page.each(tally), "Table 4. Percent right, beside the paper's models.", 1
 )
+page.save("table_4_printed", printed, "Table 4, as printed: percent right.", 1)
+
+counts = {k: run.traces["correct"].dropna() for k, run in page.runs.items()}
+few = [
+    k for k, known in counts.items() if min(known.sum(), len(known) - known.sum()) < FEW
+]
+if few:
+    page.say(
+        f"There are under {FEW} right or {FEW} wrong answers in {in_words(few)}, "
+        "which is too few to learn what tells them apart."
+    )
+if ungraded := sum(run.traces["correct"].isna().sum() for run in page.runs.values()):
+    page.say(
+        f"{ungraded} traces are not graded. They count wherever no verdict is needed."
+    )
 
 # %% [markdown]
 # ## How long are they?
 #
 # Length is worth a look now, because it is the simplest rival to everything that follows.
 
-# %%
-for label, run in page.runs.items():
-    page.figure("lengths", plots.lengths(run.traces, label))
+# %% tags=["hide-input"]
+page.figure(
+    "lengths",
+    plots.lengths,
+    page.each(lambda run: run.traces),
+    "The lengths of the traces.",
+)
 
 # %% [markdown]
 # Not every token lands in a step, and not every step can be measured. This table counts what later chapters leave out.
@@ -162,13 +233,13 @@ for label, run in page.runs.items():
 # %% tags=["hide-input"]
 def coverage(run):
     traces = run.traces
+    reasons = pd.Series(traces["unmeasured"][traces["unmeasured"] != ""]).value_counts()
     return {
         "steps": len(run.steps),
-        "traces split by headers": (traces["step_mode"] == "headers").sum(),
         "tokens in no step": traces["unassigned_tokens"].sum(),
         "steps with no energy": traces["undefined_steps"].sum(),
-        "traces with no energy": (traces["unmeasured"] != "").sum(),
+        "traces not measured": in_words(f"{n} ({why})" for why, n in reasons.items()),
     }
 
 
-page.table("coverage", page.each(coverage))
+page.table("coverage", page.each(coverage), "What is measured, and what is left out.")

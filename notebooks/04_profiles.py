@@ -16,9 +16,12 @@
 # certain points, and each model has its own range. We draw its Figures 1 to 3 for our runs, then put a number on each finding.
 
 # %% tags=["parameters", "hide-input"]
-# None: as the first chapter, or `sare run`, was last given. The first chapter explains each.
+# None: as the first chapter, or the command, was last given, or else the recorded runs.
+# The first chapter explains each.
 model = None
 datasets = None
+trace_file = None
+request_file = None
 n = None
 seed = None
 temperature = None
@@ -28,74 +31,98 @@ retries = None
 prompt = None
 chat_template_args = None
 allow_truncation = None
+columns = None
+kind = None
 steps = None
 dtype = None
 device = None
 batch_size = None
+study = None
 out = None
 stored = None
 K = 7  # number of states
 layers = None  # "FIRST:LAST", to sum energy over part of the depth
 
 # %% tags=["hide-input"]
-import numpy as np
 import pandas as pd
 
 import sare_utils as sare
-from sare_utils import plots
-from sare_utils.chapter import Chapter, measured_steps
-from sare_utils.metrics import FEW, Ranking, has_few, holm
+from sare_utils import effects, paper, plots
+from sare_utils.chapter import Chapter, in_words, span
+from sare_utils.metrics import FEW, has_few, holm, mean_draws, summarise
 
 page = Chapter("04_profiles", globals())
+page.say_sources()
 
 # %% [markdown]
-# ## The figures
+# ## Figures 1 to 3
 #
 # On the left is the energy of each state. On the right, the same steps are split by whether their trace ended on the right answer.
-# Traces with no final answer are left out.
+# Steps with far more energy than the rest lie above the frame, and count in every statistic.
 
 
 # %%
 def with_states(run):
-    return sare.find_states(measured_steps(run).query("parsed"), K)
+    return sare.find_states(effects.measured_steps(run), K)
 
 
 clustered = page.each(with_states)
-for label, table in clustered.items():
-    page.figure("energy_by_state", plots.energy_by_state(table, label))
+
+# %% tags=["hide-input"]
+for label in sorted(clustered, key=lambda label: paper.FIGURE_OF.get(label, 4)):
+    number = paper.FIGURE_OF.get(label)
+    page.figure(
+        f"figure_{number}" if number else f"figures_1_to_3-{label}",
+        plots.energy_by_state,
+        clustered[label],
+        f"Figure {number}, on our model." if number else f"The same for {label}.",
+        title=page.runs[label].label,
+    )
 
 # %% [markdown]
 # ## Finding 1: do the states differ?
 #
-# We ask what share of the variance in energy lies between the states. Energy also depends on a step's length, so we ask again
-# after taking out a straight line in log length.
-
+# We ask what share of the variance in energy lies between the states. A step's length also sways its energy, so we ask again of
+# the energy that is left after fitting a curve in length.
+#
+# The steps of one trace are not independent. So every interval on this page comes from resampling whole traces.
 
 # %%
-def share_between(values, groups):
-    return values.groupby(groups).transform("mean").var() / values.var()
+both = {"energy": "energy", "length taken out": "energy_beyond_length"}
 
 
 def variance_shares(table):
-    energy, length = table["energy"], np.log(table["n_tokens"])
-    slope = energy.cov(length) / length.var() if length.nunique() > 1 else 0
     return {
-        "between states": share_between(energy, table["state"]),
-        "between states, length taken out": share_between(
-            energy - slope * length, table["state"]
-        ),
-        "expected by chance": (K - 1) / (len(table) - 1),
+        name: summarise(effects.share_between_states(table, column))
+        for name, column in both.items()
     }
 
 
-page.table("variance_shares", page.each(variance_shares, clustered))
+shares = page.each(variance_shares, clustered)
 
 # %% tags=["hide-input"]
-for label, table in clustered.items():
-    medians = table.groupby("state")["energy"].median()
+for label, row in shares.items():
+    means = clustered[label].groupby("state")["energy"].mean()
+    row["by chance"] = (K - 1) / (len(clustered[label]) - 1)
+    row |= {"lowest state": means.idxmin(), "highest state": means.idxmax()}
+page.table(
+    "variance_shares",
+    shares,
+    "The share of the variance between states, with 95% intervals, and the states of lowest and highest mean energy.",
+)
+if shares:
+    ends = [
+        row[f"{end} state"] in (1, K)
+        for row in shares.values()
+        for end in ("lowest", "highest")
+    ]
+    raw, net = (
+        span((row[name].value for row in shares.values()), ".0%") for name in both
+    )
     page.say(
-        f"In **{label}**, median energy is lowest in state {medians.idxmin()} ({medians.min():.2f}) "
-        f"and highest in state {medians.idxmax()} ({medians.max():.2f})."
+        f"The states account for {raw} of the variance in energy, and {net} once length is out. "
+        "The paper expects the first and last states to hold the extremes: "
+        f"they hold {sum(ends)} of these {len(ends)}."
     )
 
 # %% [markdown]
@@ -104,104 +131,129 @@ for label, table in clustered.items():
 # Draw one wrong trace and one right trace. How often does the wrong one's last step have the lower energy? That chance is the AUROC,
 # and the finding predicts more than 0.5.
 #
-# The paper's pattern leaves open whether the last step includes the final-answer line, so we measure both ways.
-
+# The paper's pattern leaves open whether the last step includes the final-answer line, so we also measure it without.
 
 # %%
-def low_energy(rows):
-    """How well low energy picks out the wrong answers, given one row for each trace."""
-    return Ranking(
-        ~rows["correct"].to_numpy(bool), {"low": -rows["energy"].to_numpy()}
-    ).estimate("low")
+ways = dict(both)
+if layers is None:  # stored only for the whole depth
+    ways["answer line left out"] = "energy_without_answer"
 
-
-def last_step(table):
-    last = table.groupby("id").tail(1)
-    found = {"with the answer line": low_energy(last)}
-    if layers is None:  # the other energy is stored only for the whole depth
-        shorter = last.assign(energy=last["energy_without_answer"]).dropna(
-            subset="energy"
-        )
-        found["without it"] = low_energy(shorter)
-    return found | {"few cases": "yes" if has_few(~last["correct"]) else "no"}
-
-
-endings = page.each(last_step, clustered)
-page.table("last_step", endings)
+endings = page.each(
+    lambda table: effects.low_energy(effects.last_steps(table), [*ways.values()]),
+    clustered,
+)
 
 # %% tags=["hide-input"]
-page.say(
-    f"In brackets are 95% bootstrap intervals. *Few cases* means under {FEW} right or {FEW} wrong answers."
+rows = {
+    label: {name: ranking.estimate(column) for name, column in ways.items()}
+    for label, ranking in endings.items()
+}
+counted = page.counted(endings)
+if len(counted) > 1:
+    rows["mean"] = {
+        name: summarise(mean_draws(r.draws(column) for r in counted.values()), 0.5)
+        for name, column in ways.items()
+    }
+page.table(
+    "last_step", rows, "The AUROC of low energy in the last step, with 95% intervals."
 )
-estimates = {label: row["with the answer line"] for label, row in endings.items()}
-for (label, estimate), p in zip(
-    estimates.items(), holm([e.p for e in estimates.values()]), strict=True
-):
-    if endings[label]["few cases"] == "yes":
-        reading = "there are too few cases to judge the finding"
-    elif p >= 0.05:
-        reading = "we cannot tell the last steps of wrong and right traces apart"
-    elif estimate.value > 0.5:
-        reading = "wrong traces end on lower energy, as the paper finds"
-    else:
-        reading = "wrong traces end on *higher* energy, against the paper's finding"
-    page.say(f"In **{label}**, {reading} (p = {p:.3f}, Holm-corrected over runs).")
+
+
+def clearly(tests):
+    """Which tests show lower energy in wrong traces, and which higher, after Holm's correction."""
+    p_values = holm([test.p for test in tests.values()])
+    clear = [name for name, p in zip(tests, p_values, strict=True) if p < 0.05]
+    lower = [name for name in clear if tests[name].value > 0.5]
+    return lower, [name for name in clear if name not in lower]
+
+
+for name in both if counted else []:
+    lower, higher = clearly({label: rows[label][name] for label in counted})
+    page.say(
+        f"{'After correcting for the number of runs' if name == 'energy' else 'With length taken out'}, "
+        f"wrong traces clearly end on *less* energy in {in_words(lower)}, and on *more* in {in_words(higher)}."
+    )
 
 # %% [markdown]
 # The paper also sees the gap in some states before the end. We repeat the test in every state that holds enough right and wrong traces,
-# on each trace's mean energy there. That is many tests, so Holm's correction covers them all.
-
-# %%
-tests = {}
-for label, table in clustered.items():
-    for state, own in table.groupby("state"):
-        rows = own.groupby("id").agg(
-            energy=("energy", "mean"), correct=("correct", "first")
-        )
-        if not has_few(~rows["correct"]):
-            tests[label, f"state {state}"] = low_energy(rows)
-
-by_state = pd.DataFrame(
-    {"AUROC of low energy": [str(test) for test in tests.values()]}, index=list(tests)
-)
-by_state["p, corrected"] = holm([test.p for test in tests.values()])
+# on each trace's mean energy there.
 
 # %% tags=["hide-input"]
-if tests:
-    page.table(
-        "by_state", by_state.set_axis(pd.MultiIndex.from_tuples(tests)), digits=3
+by_state = {}
+for label, table in clustered.items():
+    for state, own in effects.graded(table).groupby("state"):
+        traces = own.groupby(["id", "problem_id", "correct"])[[*both.values()]].mean()
+        traces = traces.reset_index()
+        if not has_few(~traces["correct"]):
+            ranking = effects.low_energy(traces, [*both.values()])
+            by_state[label, f"state {state}"] = {
+                name: ranking.estimate(column) for name, column in both.items()
+            }
+
+panels = {}
+for (label, state), row in sorted(
+    by_state.items(), key=lambda item: (len(item[0][1]), item[0][1])
+):
+    panels.setdefault(label, {})[state] = row["energy"]
+page.figure(
+    "low_energy_by_state",
+    plots.intervals,
+    panels,
+    f"Right of the dashed line, wrong traces have less energy. A state needs {FEW} right and {FEW} wrong traces.",
+    label="AUROC of low energy",
+    null=0.5,
+)
+page.save("low_energy_by_state", by_state, "The AUROC of low energy within each state.")
+if by_state:
+    (lower, higher), (net_lower, net_higher) = (
+        clearly({cell: row[name] for cell, row in by_state.items()}) for name in both
     )
-    clear = [
-        test
-        for test, p in zip(tests.values(), by_state["p, corrected"], strict=True)
-        if p < 0.05
-    ]
-    lower = sum(test.value > 0.5 for test in clear)
     page.say(
-        f"States tested: {len(tests)}. Wrong traces have clearly lower energy in {lower}, "
-        f"and clearly higher in {len(clear) - lower}."
-    )
-else:
-    page.say(
-        f"> **Cannot be computed:** no state holds {FEW} right and {FEW} wrong traces."
+        f"Of {len(by_state)} states tested, wrong traces have clearly less energy in {len(lower)} "
+        f"and clearly more in {len(higher)}, after Holm's correction. "
+        f"With length taken out, the counts are {len(net_lower)} and {len(net_higher)}."
     )
 
 # %% [markdown]
 # ## Finding 3: does each model have its own range?
 #
-# The paper reports energies of 2 to 7 for LLaMA-3.2-3B, 6 to 18 for Phi-4-mini, and 10 to 27.5 for Gemma-3-4B. Here are ours.
-# Energy is a sum over layers, so the last column allows for depth.
+# Here we set every model in this book beside the ranges that the paper reports. Energy is a sum over layers, so a deeper model has
+# more terms to add. The right panel and the last column allow for that.
+
+# %% tags=["hide-input"]
+of_model = {}
+for run in page.all_runs.values():
+    of_model.setdefault(run.model, []).append(run.steps.dropna(subset="energy"))
+of_model = {name: pd.concat(parts) for name, parts in of_model.items()}
+of_model = {name: table for name, table in of_model.items() if len(table)}
+page.figure(
+    "energy_ranges",
+    plots.ranges,
+    of_model,
+    "Left: our thick bars span the 5th to the 95th percentile, and the thin ones every step. "
+    "Right: the median term at each depth, in a band of the same percentiles.",
+    printed=paper.ENERGY_RANGES,
+)
 
 
-# %%
 def energy_range(table):
     energy, terms = table["energy"], len(table["depth_profile"].iloc[0])
     return {
-        "least": energy.min(),
-        "most": energy.max(),
+        "5th percentile": energy.quantile(0.05),
+        "mean": energy.mean(),
+        "95th percentile": energy.quantile(0.95),
         "terms": terms,
         "mean term": energy.mean() / terms,
     }
 
 
-page.table("energy_range", page.each(energy_range, clustered), digits=3)
+ranges = page.each(energy_range, of_model)
+page.table(
+    "energy_ranges", ranges, "A step's energy in each model, over all its runs.", 3
+)
+if ranges:
+    page.say(
+        f"Mean energy here is {span(row['mean'] for row in ranges.values())}. The paper's three models "
+        f"span {span((end for ends in paper.ENERGY_RANGES.values() for end in ends), '.1f')} between them. "
+        "The further apart those are, the less our results say about theirs."
+    )

@@ -13,12 +13,15 @@
 # # How much does each choice matter?
 #
 # The paper's appendix drops the token count, and swaps F1 for AUPRC. We redraw those tables. Then we vary, one at a time,
-# the [choices that the paper leaves open](choices.md).
+# the [choices that the paper leaves open](choices.md), and try the two economies that it proposes.
 
 # %% tags=["parameters", "hide-input"]
-# None: as the first chapter, or `sare run`, was last given. The first chapter explains each.
+# None: as the first chapter, or the command, was last given, or else the recorded runs.
+# The first chapter explains each.
 model = None
 datasets = None
+trace_file = None
+request_file = None
 n = None
 seed = None
 temperature = None
@@ -28,10 +31,13 @@ retries = None
 prompt = None
 chat_template_args = None
 allow_truncation = None
+columns = None
+kind = None
 steps = None
 dtype = None
 device = None
 batch_size = None
+study = None
 out = None
 stored = None
 K = 7  # number of states
@@ -42,69 +48,105 @@ repeats = 3
 # %% tags=["hide-input"]
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 
 import sare_utils as sare
 from sare_utils import paper, plots
-from sare_utils.chapter import Chapter
-from sare_utils.detection import make_folds, out_of_fold
-from sare_utils.metrics import Ranking, has_few, holm
+from sare_utils.chapter import Chapter, in_words, span
+from sare_utils.columns import BATCHES, STRIDES
+from sare_utils.detection import CONFIDENCES, DUMMY, make_folds, out_of_fold
+from sare_utils.effects import beyond_length, spearman
+from sare_utils.metrics import Ranking, holm, mean_draws, summarise
+from sare_utils.published import Protocol
 
 page = Chapter("06_ablations", globals())
-published = page.each(lambda run: sare.as_published(run.traces, run.steps, K))
+page.say_sources()
+splits = page.each(lambda run: Protocol(run.traces, run.steps, K).split())
+published = page.each(lambda split: split.table(), splits)
 
 # %% [markdown]
 # ## Tables 5 to 7: without the token count
 #
-# The protocol is the paper's, as in the last chapter. The scores are F1.
+# The protocol is the paper's, as in the last chapter.
 
-# %%
+# %% tags=["hide-input"]
 page.table(
     "tables_5_to_7",
     page.each(lambda table: table.loc["F1"].drop("SARE + count"), published),
+    "Tables 5 to 7, re-run: F1 with SARE's twelve features alone.",
     digits=3,
 )
-
-# %% tags=["hide-input"]
-change = paper.scores(5, 6, 7)["SARE"] - paper.scores(1, 2, 3)["SARE + count"]
-page.say(
-    f"In the paper's own tables, dropping the count lowers F1 in {(change < 0).sum()} cells, raises it in "
-    f"{(change > 0).sum()}, and leaves {(change == 0).sum()} as they were."
-)
+page.printed("F1", 5, 6, 7)
+page.say(f"In the paper's own tables: {paper.observations()['count']}")
+if published:
+    change = [
+        t.loc["F1", "SARE + count"] - t.loc["F1", "SARE"] for t in published.values()
+    ]
+    page.say(f"In ours, the count changes F1 by {span(change, '+.3f')}.")
 
 # %% [markdown]
 # ## Tables 8 to 10: AUPRC
 #
 # AUPRC needs no threshold. A score that knows nothing gets about the error rate, which the last column shows.
 
-# %%
+# %% tags=["hide-input"]
 page.table(
     "tables_8_to_10",
     page.each(lambda table: table.loc["AUPRC"].drop("SARE"), published),
+    "Tables 8 to 10, re-run: AUPRC for finding wrong answers.",
     digits=3,
 )
+page.printed("AUPRC", 8, 9, 10)
 
 # %% [markdown]
 # The same yardstick fits the paper's printed values.
 
-# %%
-e, printed = paper.error_rates(), paper.scores(8, 9, 10)
-shown = printed[["SARE + count", "Log-probability"]]
+# %% tags=["hide-input"]
 page.figure(
-    "auprc", plots.against_error_rate(e, shown, "AUPRC", "The paper's Tables 8 to 10")
+    "auprc_printed",
+    plots.against_error_rate,
+    paper.scores(8, 9, 10)[["SARE + count", "Log-probability"]],
+    "From the paper's Tables 4 and 8 to 10. The line is chance.",
+    error_rates=paper.error_rates(),
+    metric="AUPRC",
 )
+seen = paper.observations()
+page.say("\n".join(f"- {seen[name]}" for name in ("signal", "zeros", "sign")))
+
+# %% [markdown]
+# ## The baselines' sign
+#
+# A confidence is high for *right* answers, and the task is to find *wrong* ones, so it has to be negated. We cannot tell whether the paper did.
+# We can show what each choice gives on our runs.
+
+
+# %%
+def both_signs(split):
+    def auprc(sign):
+        scores = (sign * split.scores[name] for name in CONFIDENCES)
+        return np.mean([split.metrics(score)["AUPRC"] for score in scores])
+
+    chance = split.metrics(split.scores[DUMMY])["AUPRC"]
+    return {"negated": auprc(1), "chance": chance, "left as it is": auprc(-1)}
+
+
+signs = page.each(both_signs, splits)
 
 # %% tags=["hide-input"]
-logprob = printed["Log-probability"]
-nonzero = logprob[logprob > 0]
-page.say(
-    f"- SARE is above chance in {(printed['SARE + count'] > e).sum()} of {len(e)} cells, "
-    "so there may be a real signal that F1 hides.\n"
-    f"- Log-probability is printed as 0.000 in {(logprob == 0).sum()} cells, all on StrategyQA. "
-    "No ranking has an AUPRC of zero when wrong answers exist.\n"
-    f"- In {(nonzero < e[nonzero.index]).sum()} of the other {len(nonzero)} it is below chance. "
-    "That is what a useful confidence gives if its sign is not reversed to mean *wrong*."
+page.table(
+    "signs",
+    signs,
+    "The four confidence scores' mean AUPRC, by the paper's protocol.",
+    3,
 )
+if signs:
+    above = sum(row["negated"] > row["chance"] for row in signs.values())
+    below = sum(row["left as it is"] < row["chance"] for row in signs.values())
+    page.say(
+        f"Negated, confidence is above chance in {above} of {len(signs)} runs. "
+        f"Left as it is, it falls below chance in {below}."
+    )
 
 # %% [markdown]
 # ## One choice at a time
@@ -115,117 +157,199 @@ page.say(
 
 # %%
 def other_energies(table):
-    energy = table["energy"]
-    first, last = (
-        table["depth_profile"].map(lambda terms, end=end: terms[end]) for end in (0, -1)
-    )
+    energy, length = table["energy"], table["n_tokens"]
+    first, last = (table["depth_profile"].str[end] for end in (0, -1))
     others = {
-        "no first or last term": energy - first - last,
-        "step length for energy": table["n_tokens"],
+        "no first term": energy - first,
+        "no last term": energy - last,
+        "neither end": energy - first - last,
+        "length taken out": beyond_length(energy, length),
+        "step length for energy": length,
     }
     if layers is None:  # these are stored only for the whole depth
         others["debiased CKA"] = table["energy_debiased"]
         others["embedding layer added"] = energy + table["embedding_term"]
-        others["last term before the norm"] = energy - last + table["prenorm_term"]
+        others["before the final norm"] = energy - last + table["prenorm_term"]
         others["answer line left out"] = table["energy_without_answer"]
     return others
 
 
 # %% [markdown]
-# Then other states, and each half of the features alone. Every variant sees the same folds.
+# Then other groups of features, and other states. Every variant sees the same folds.
 
 
 # %%
 def variants(run):
     cases = sare.Cases(run.traces, run.steps)
-    wrong, energy, splits = (
-        cases.wrong,
-        cases.energy_features(),
-        make_folds(cases, page.analysis),
-    )
-    scores = {"default": out_of_fold(wrong, splits, energy)}
+    energy, usual = cases.energy_features(), make_folds(cases, page.analysis)
+
+    def score(*features, folds=usual, states=True):
+        return out_of_fold(cases.wrong, folds, *features, states=states)
+
+    scores = {"default": score(energy)}
     for name, other in other_energies(cases.steps).items():
-        scores[name] = out_of_fold(wrong, splits, cases.energy_features(other))
-    scores["energy features only"] = out_of_fold(wrong, splits, energy, states=False)
-    scores["state features only"] = out_of_fold(wrong, splits)
+        scores[name] = score(cases.energy_features(other))
+    scores["energy features only"] = score(energy, states=False)
+    scores["state features only"] = score()
+    scores["token count added"] = score(energy, cases.traces["n_tokens"])
     pooled = make_folds(cases, page.analysis, pooled_states=True)
-    scores["states fitted on all traces"] = out_of_fold(wrong, pooled, energy)
+    scores["states from all traces"] = score(energy, folds=pooled)
     for k in (K // 2 or 1, 2 * K):
-        scores[f"K = {k}"] = out_of_fold(
-            wrong, make_folds(cases, replace(page.analysis, K=k)), energy
-        )
-    return Ranking(wrong, scores, cases.groups)
+        other = make_folds(cases, replace(page.analysis, K=k))
+        scores[f"K = {k}"] = score(energy, folds=other)
+    return Ranking(cases.wrong, scores, cases.groups)
 
 
 rankings = page.each(variants)
 
-# %%
-changes = page.each(
-    lambda r: {name: r.difference(name, "default") for name in list(r.scores)[1:]},
-    rankings,
-)
-for label, change in changes.items():
-    page.figure(
-        "variants",
-        plots.differences(change, "change in AUROC, with 95% interval", label),
-    )
-
 # %% tags=["hide-input"]
-p_values = iter(
-    holm([each.p for change in changes.values() for each in change.values()])
+changes = {
+    label: {name: r.difference(name, "default") for name in list(r.scores)[1:]}
+    for label, r in rankings.items()
+}
+caption = "The change in AUROC from the default, with 95% intervals."
+page.figure(
+    "variants", plots.intervals, changes, caption, label="change in AUROC", null=0
 )
-for label, change in changes.items():
+page.save("variants", changes, caption)
+
+counted = page.counted(rankings)
+if counted:
+    means = {
+        name: summarise(
+            mean_draws(r.draws(name) - r.draws("default") for r in counted.values())
+        )
+        for name in next(iter(changes.values()))
+    }
+    p_values = holm([mean.p for mean in means.values()])
+    rows = {
+        name: {"change in AUROC": mean, "p, corrected": p}
+        for (name, mean), p in zip(means.items(), p_values, strict=True)
+    }
+    page.table("variants_mean", rows, "The same changes, as means over the runs.", 3)
     clear = [
-        f"{name} ({each.value:+.2f})"
-        for name, each in change.items()
-        if next(p_values) < 0.05
+        f"*{name}* ({means[name].value:+.3f})"
+        for name, row in rows.items()
+        if row["p, corrected"] < 0.05
     ]
-    reading = (
-        f"these clearly move it: {'; '.join(clear)}"
-        if clear
-        else "no variant clearly moves it"
-    )
-    reading = (
-        "there are too few cases to judge the variants"
-        if has_few(rankings[label].wrong)
-        else reading
-    )
+    default = summarise(mean_draws(r.draws("default") for r in counted.values()))
     page.say(
-        f"For **{label}**, the default's AUROC is {rankings[label].estimate('default')}. "
-        f"After Holm's correction, {reading}."
+        f"The default's mean AUROC is {default}. "
+        f"The variants that clearly move it, after Holm's correction: {in_words(clear)}."
     )
-    page.save(f"variants-{label}", pd.DataFrame(change.values(), index=list(change)))
 
 # %% [markdown]
 # The best of many variants will flatter the method by luck alone. Read this as a map of what matters, and test any favourite on new traces.
 #
 # ## Which traces, and which grader?
 #
-# Two choices change the cases themselves, so their results are not paired with the default's. The cells are AUROCs.
+# Two choices change the cases themselves, so their results are not paired with the default's.
 
 
-# %%
-def auroc_on(run, **selection):
-    cases, default = sare.Cases(run.traces, run.steps, **selection), rankings[run.label]
-    if (
-        cases.traces.equals(sare.Cases(run.traces, run.steps).traces)
-        and (cases.wrong == default.wrong).all()
-    ):
+# %% tags=["hide-input"]
+def auroc_on(label, **selection):
+    run, default = page.runs[label], rankings[label]
+    cases = sare.Cases(run.traces, run.steps, **selection)
+    if np.array_equal(cases.wrong, default.wrong):
         return default.estimate("default")
-    scores = out_of_fold(
-        cases.wrong, make_folds(cases, page.analysis), cases.energy_features()
-    )
+    folds = make_folds(cases, page.analysis)
+    scores = out_of_fold(cases.wrong, folds, cases.energy_features())
     return Ranking(cases.wrong, {"SARE": scores}, cases.groups).estimate("SARE")
 
 
-def selections(run):
+def selections(label):
     return {
-        "default": auroc_on(run),
-        "paper's grader": auroc_on(run, grader="correct_paper"),
-        "with traces that lack an answer": auroc_on(run, every_trace=True),
+        "default": auroc_on(label),
+        "the paper's grader": auroc_on(label, grader="correct_paper"),
+        "with unanswered traces": auroc_on(label, every_trace=True),
     }
 
 
 page.table(
-    "selections", page.each(selections, {label: page.runs[label] for label in rankings})
+    "selections",
+    page.each(selections, {label: label for label in rankings}),
+    "SARE's AUROC on each choice of cases, with 95% intervals.",
+)
+
+# %% [markdown]
+# ## bfloat16 against float32
+#
+# A model usually runs in bfloat16, which keeps two or three decimal digits. Does that rounding reach the energy?
+
+# %% tags=["hide-input"]
+source, studied = page.studied("study")
+error = (studied["energy_bfloat16"] / studied["energy"] - 1).abs()
+page.say(
+    f"This section and the next need the model again. They use the first {studied['id'].nunique()} traces "
+    f"({len(studied)} steps) of {source.label}, read once in each precision."
+)
+page.figure(
+    "rounding",
+    plots.rounding,
+    studied,
+    "Each dot is a step. Far to the right, one token's state dwarfs the others.",
+)
+worst = studied.loc[error.idxmax()]
+page.say(
+    f"The error is {error.median():.2%} at the median and {error.max():.1%} at worst. "
+    f"The two rank the steps with a Spearman correlation of {spearman(studied['energy'], studied['energy_bfloat16']):.3f}. "
+    f"In the worst step, the longest state is {worst['norm_ratio']:.1f} times the median one, "
+    f"against {studied['norm_ratio'].median():.1f} in a typical step."
+)
+
+# %% [markdown]
+# ## The paper's two economies
+#
+# The paper suggests *layer subsampling* and *mini-batch CKA* to make SARE cheaper.
+#
+# For the first, we keep every few layers and sum 1 - CKA between those. For the second, we shuffle a step's tokens into small batches,
+# and pool the debiased estimator over them ([Nguyen et al.](references.md)). That estimates the debiased energy, so we judge it against that.
+#
+# A Gram matrix of $n$ tokens in $d$ dimensions takes $n^2 d$ multiplications. We count cost in those.
+
+# %%
+n_tokens, depth = studied["n_tokens"], source.manifest["n_layers"]
+full_cost = depth * (n_tokens**2).sum()
+
+
+def judged(estimate, truth, cost):
+    return {
+        "cost, %": 100 * cost / full_cost,
+        "median error, %": 100 * (estimate / truth - 1).abs().median(),
+        "Spearman": spearman(estimate, truth),
+    }
+
+
+economies = {}
+for s in STRIDES:
+    kept = len({*range(0, depth, s), depth - 1})
+    economies["layers", f"1 in {s}"] = judged(
+        studied[f"stride_{s}"], studied["energy"], full_cost * kept / depth
+    )
+for b in BATCHES:
+    size = n_tokens.clip(upper=b)
+    economies["batches", f"of {b}"] = judged(
+        studied[f"batch_{b}"],
+        studied["energy_debiased"],
+        depth * (n_tokens // size * size**2).sum(),
+    )
+
+# %% tags=["hide-input"]
+economies = pd.DataFrame(economies).T
+page.figure(
+    "economies",
+    plots.economies,
+    economies,
+    "What each economy saves, and what it loses.",
+)
+page.table(
+    "economies",
+    economies,
+    "The economies' cost, error, and rank correlation with the full measure.",
+)
+forward = studied["parameters"][0] * n_tokens.sum()
+page.say(
+    "Neither shortens the forward pass, which takes about one multiplication for each parameter and token. "
+    f"Beside that, the Gram matrices cost {studied['width'][0] * full_cost / forward:.2%} as much, "
+    "and that is all that either economy could save."
 )

@@ -17,8 +17,12 @@ _EXPORTS = {
     "measurement": ["measure"],
     "states": ["find_states", "transition_matrix", "energy_velocities"],
     "features": ["trace_features"],
-    "detection": ["Cases", "detect", "as_published"],
-    "pipeline": ["ensure_run", "ensure_runs"],
+    "detection": ["Cases", "detect"],
+    "published": ["as_published"],
+    "detector": ["Detector", "fit_detector", "load_detector"],
+    "traces": ["load_traces"],
+    "pipeline": ["ensure_run", "ensure_runs", "score"],
+    "viewer": ["view"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = list(_MODULE_OF)

@@ -8,8 +8,7 @@ from itertools import chain
 from string import ascii_uppercase
 
 from sare_utils.errors import SareError
-
-KINDS = ("number", "math", "choice", "boolean", "text")
+from sare_utils.settings import KINDS
 
 _FINAL = re.compile(r"the final answer is\b", re.IGNORECASE)
 _TAGGED = re.compile(r"<answer>(.{0,2000}?)</answer>", re.DOTALL)

@@ -1,57 +1,77 @@
 """What every notebook does besides its subject: find its runs, and show and save its results."""
 
 import ast
+import base64
 import difflib
-import io
 import re
 import shutil
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, replace
+from html import escape
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
-from IPython.display import HTML, Image, Markdown, display
+from IPython.display import HTML, Markdown, display
 
+from sare_utils import hub, paper, tables
 from sare_utils.errors import CannotCompute, SareError
-from sare_utils.latest import recall, run_and_remember
-from sare_utils.locations import output_dir
-from sare_utils.pipeline import ensure_runs
-from sare_utils.settings import DEFAULT_DATASET, DEFAULT_MODEL, Analysis, Settings
-from sare_utils.store import Run, load_run
+from sare_utils.latest import listed, open_runs
+from sare_utils.locations import RECORDED, output_dir
+from sare_utils.metrics import FEW, Ranking, enough_cases
+from sare_utils.settings import Analysis, Settings
+from sare_utils.store import Run, load_run, load_runs, replacing
 from sare_utils.viewer import trace_html
 
 T = TypeVar("T")
-Results = Mapping[str, pd.DataFrame | pd.Series | Mapping[str, Any]]
 
 
 class Chapter:
     """Reads the notebook's parameters from its `globals()`.
 
     The first chapter `leads`: it remembers the runs it was asked for. In a later chapter, a parameter
-    left at None is what the first chapter, or `sare run`, was last given.
+    left at None is what the first chapter, or the command, was last given. Of the recorded runs, a
+    chapter shows one model's, unless it `compares` them.
     """
 
-    def __init__(self, name: str, parameters: Mapping[str, Any], leads: bool = False) -> None:
+    def __init__(
+        self, name: str, parameters: Mapping[str, Any], leads: bool = False, compares: bool = False
+    ) -> None:
         _reject_unknown_parameters(parameters.get("In", []))
         self.out = output_dir(parameters["out"])
         self.analysis = Analysis(
             **{f.name: parameters[f.name] for f in fields(Analysis) if f.name in parameters}
         )
-        runs = _open_runs(parameters, self.out, leads)
-        shared = Counter(run.label for run in runs)
-        self.runs: dict[str, Run] = {}
-        for place, run in enumerate(runs, 1):
-            label = run.label if shared[run.label] == 1 else f"{run.label} (run {place})"
-            self.runs[label] = replace(run, label=label, steps=_with_layers(run, self.analysis))
+        runs = _told_apart(_open(parameters, self.out, leads))
+        self.all_runs = {run.label: replace(run, steps=_with_layers(run, self.analysis)) for run in runs}
+        self.is_recorded = all(run.path.is_relative_to(RECORDED) for run in runs)
+        models = [hub.model_name(model) for model in listed(parameters["model"] or [])]
+        if self.is_recorded and not (models or compares):
+            models = [runs[0].manifest["generation"]["model"]]
+        own = [r for r in self.all_runs.values() if not models or r.manifest["generation"]["model"] in models]
+        if not own:
+            raise SareError(f"None of the stored runs is of {' or '.join(models)}.")
+        self.models = list(dict.fromkeys(run.model for run in own))
+        # With one model, a dataset's name is label enough.
+        self.runs = {run.dataset if len(self.models) == 1 else run.label: run for run in own}
         self.tables, self.figures = self.out / "tables" / name, self.out / "figures" / name
         for earlier in (self.tables, self.figures):
             shutil.rmtree(earlier, ignore_errors=True)
-        listed = "; ".join(f"{label} ({len(run.traces)} traces)" for label, run in self.runs.items())
-        self.say(f"*This page is computed from: {listed}.*")
+
+    def say_sources(self) -> None:
+        parts = [
+            f"{model} on "
+            + in_words(
+                f"{r.dataset} ({len(r.traces)} traces)" for r in self.runs.values() if r.model == model
+            )
+            for model in self.models
+        ]
+        self.say(f"*Computed from {'recorded ' * self.is_recorded}runs of {'; '.join(parts)}.*")
+        for notice in dict.fromkeys(run.authorship for run in self.runs.values() if run.authorship):
+            self.say(f"> {notice}")
 
     def each(self, compute: Callable[[Any], T], of: Mapping[str, Any] | None = None) -> dict[str, T]:
         """`compute` for each run, or each value in `of`, by label. Where it cannot be done, says why."""
@@ -63,74 +83,109 @@ class Chapter:
                 self.say(f"> **Cannot be computed** for {label}: {reason}.")
         return results
 
+    def counted(self, rankings: Mapping[str, Ranking]) -> dict[str, Ranking]:
+        """The rankings that go into means. Names those that do not."""
+        enough = enough_cases(rankings)
+        if few := [label for label in rankings if label not in enough]:
+            self.say(f"*Left out of means, with under {FEW} right or {FEW} wrong answers: {in_words(few)}.*")
+        return enough
+
+    def studied(self, table: str) -> tuple[Run, pd.DataFrame]:
+        """A table that needs the live model: this page's if a run has it, or else a recorded one."""
+        runs = list(self.runs.values())
+        if not any((run.path / f"{table}.parquet").exists() for run in runs):
+            runs = []
+        for run in runs or sorted(load_runs([RECORDED]), key=lambda run: run.model not in self.models):
+            if (rows := run.extra(table)) is not None and len(rows):
+                return run, rows
+        raise SareError(f"No run has the table {table}. Set the parameter study, to 32 or so, to make it.")
+
     def say(self, text: str) -> None:
         display(Markdown(text))
 
-    def table(self, name: str, results: pd.DataFrame | Results, digits: int = 2) -> None:
-        """Show a table, or a row or table for each run, and save it as CSV."""
+    def table(self, name: str, results: tables.Results, caption: str, digits: int = 2) -> None:
+        """Show a table, or a row or table for each run, and save it."""
         if len(results) == 0:
             return self.say("> **Cannot be computed** for any run, so there is no table.")
-        if isinstance(results, pd.DataFrame):
-            table = results
-        elif all(isinstance(part, pd.DataFrame) for part in results.values()):
-            table = pd.concat(results)
-        else:
-            table = pd.DataFrame([dict(row) for row in results.values()], index=list(results))
-        self.save(name, table)
-        shown = table.map(lambda cell: _cell_text(cell, digits)).to_html(border=0, index_names=False)
-        return display(HTML(f'<div class="sare-table tex2jax_ignore mathjax_ignore">{shown}</div>'))
+        self.save(name, results, caption, digits)
+        return display(HTML(tables.to_html(tables.as_table(results), caption, digits)))
 
-    def save(self, name: str, table: pd.DataFrame) -> None:
-        self.tables.mkdir(parents=True, exist_ok=True)
-        table.map(_spreadsheet_text).to_csv(self.tables / f"{_file_name(name)}.csv", na_rep="undefined")
+    def printed(self, metric: str, *numbers: int) -> None:
+        """Some of the paper's own tables, with the dummy added, folded away."""
+        shown = ""
+        for number in numbers:
+            table = paper.with_dummy(number).dropna()
+            caption = (
+                f"Table {number}, as printed: {metric} for {table.index[0][0]}. The last column is ours."
+            )
+            self.save(f"table_{number}_printed", table.droplevel("model"), caption, 3)
+            shown += tables.to_html(table.droplevel("model"), caption, 3)
+        summary = f"The paper's Tables {numbers[0]} to {numbers[-1]}, with the dummy added"
+        display(HTML(f'<details class="sare-printed"><summary>{summary}</summary>{shown}</details>'))
 
-    def figure(self, name: str, figure: Any) -> None:
-        """Show a matplotlib figure, and save it as PNG."""
-        png, title = io.BytesIO(), figure.get_suptitle()
-        figure.savefig(png, format="png", dpi=170)
-        self.figures.mkdir(parents=True, exist_ok=True)
-        (self.figures / f"{_file_name(f'{name}-{title}')}.png").write_bytes(png.getvalue())
-        display(Image(png.getvalue(), alt=f"{name.replace('_', ' ')}: {title}"))
+    def save(self, name: str, results: tables.Results, caption: str, digits: int = 2) -> None:
+        """Save a table as CSV and LaTeX."""
+        if len(results):
+            table, stem = tables.as_table(results), _file_name(name)
+            tables.write_csv(table, self.tables / f"{stem}.csv")
+            with replacing(self.tables / f"{stem}.tex") as draft:
+                draft.write_text(tables.to_latex(table, caption, digits), encoding="utf-8")
 
-    def trace(self, trace: pd.Series, steps: pd.DataFrame) -> None:
-        display(HTML(trace_html(trace, steps)))
+    def figure(self, name: str, draw: Callable[..., Any], data: Any, caption: str, **options: Any) -> None:
+        """Show `draw(data, **options)`, and save it as PNG and PDF."""
+        if len(data) == 0:
+            return self.say("> **Cannot be computed** for any run, so there is no figure.")
+        figure, stem = draw(data, **options), _file_name(name)
+        for suffix in ("png", "pdf"):
+            with replacing(self.figures / f"{stem}.{suffix}") as draft:
+                figure.savefig(draft, format=suffix, dpi=170)
+            figure.set_layout_engine("none")  # laid out once is enough
+        png = base64.b64encode((self.figures / f"{stem}.png").read_bytes()).decode()
+        shows = (draw.__doc__ or name).splitlines()[0]
+        return display(
+            HTML(
+                '<figure class="sare-figure tex2jax_ignore mathjax_ignore">'
+                f'<img src="data:image/png;base64,{png}" alt="{escape(shows)}" '
+                'style="width:100%;max-width:50em">'
+                f"<figcaption>{escape(caption)}</figcaption></figure>"
+            )
+        )
+
+    def trace(self, run: Run, trace_id: str, steps: pd.DataFrame | None = None) -> None:
+        trace = run.traces[run.traces["id"] == trace_id].iloc[0]
+        display(HTML(trace_html(trace, run.steps if steps is None else steps, self.first_layer(run))))
+
+    def first_layer(self, run: Run) -> int:
+        return self.analysis.layer_span(run.manifest["n_layers"])[0]
 
 
-def measured_steps(run: Run) -> pd.DataFrame:
-    """The steps that have an energy, each with its trace's `correct` and `parsed`, and `tokens_so_far`."""
-    steps = run.steps.assign(tokens_so_far=run.steps.groupby("id")["n_tokens"].cumsum()).dropna(
-        subset="energy"
-    )
-    if len(steps) < 3:
-        raise CannotCompute(f"it needs 3 measured steps, and has {len(steps)}")
-    return steps.merge(run.traces[["id", "correct", "parsed"]], on="id")
+def in_words(items: Iterable[str]) -> str:
+    """`a, b and c`, or `none`."""
+    *rest, last = [*items] or ["none"]
+    return f"{', '.join(rest)} and {last}" if rest else last
 
 
-def spearman(x: pd.Series, y: pd.Series) -> float:
-    """Rank correlation, or NaN, which a table shows as "undefined", if either side is constant."""
-    both = pd.DataFrame({"x": x, "y": y}).dropna()
-    return both.corr("spearman").iloc[0, 1] if both.nunique().min() > 1 else np.nan
+def span(values: Iterable[float], form: str = ".2f") -> str:
+    """The least and the greatest, as text for a sentence."""
+    known = [value for value in values if np.isfinite(value)]
+    ends = dict.fromkeys(f"{end:z{form}}" for end in (min(known), max(known))) if known else ["undefined"]
+    return " to ".join(ends)
 
 
-def _open_runs(parameters: Mapping[str, Any], out: Path, leads: bool) -> list[Run]:
+def _open(parameters: Mapping[str, Any], out: Path, leads: bool) -> list[Run]:
     if stored := parameters["stored"]:
-        pairs = [each if isinstance(each, list) else [each, parameters["n"]] for each in _listed(stored)]
+        pairs = [each if isinstance(each, list) else [each, parameters["n"]] for each in listed(stored)]
         return [load_run(path, n) for path, n in pairs]
-    names = ["model", "datasets", *(setting.name for setting in fields(Settings))]
-    given = {name: parameters[name] for name in names if parameters[name] is not None}
-    last_asked, last_runs = ({}, {}) if leads else recall(out)
-    if last_runs and not given and all(path.exists() for path in last_runs):
-        return [load_run(path, n) for path, n in last_runs.items()]
-    asked = last_asked | given
-    models, datasets = (
-        _listed(asked.pop("model", DEFAULT_MODEL)),
-        _listed(asked.pop("datasets", DEFAULT_DATASET)),
-    )
-    return (run_and_remember if leads else ensure_runs)(models, datasets, out, **asked)
+    names = ["model", "datasets", "trace_file", "request_file", *(field.name for field in fields(Settings))]
+    return open_runs({name: parameters[name] for name in names if parameters[name] is not None}, out, leads)
 
 
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
+def _told_apart(runs: list[Run]) -> list[Run]:
+    shared = Counter(run.label for run in runs)
+    return [
+        run if shared[run.label] == 1 else replace(run, label=f"{run.label} (run {place})")
+        for place, run in enumerate(runs, 1)
+    ]
 
 
 def _with_layers(run: Run, analysis: Analysis) -> pd.DataFrame:
@@ -162,15 +217,3 @@ def _assigned(cell: str) -> set[str]:
 
 def _file_name(name: str) -> str:
     return re.sub(r"[^\w.]+", "-", name).strip("-")
-
-
-def _cell_text(cell: object, digits: int) -> str:
-    if isinstance(cell, float):
-        return f"{cell:z.{digits}f}" if np.isfinite(cell) else "undefined"
-    return " ".join(str(cell).split())
-
-
-def _spreadsheet_text(cell: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    cell = str(cell) if isinstance(cell, tuple) else cell
-    return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]", cell) else cell

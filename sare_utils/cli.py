@@ -5,16 +5,18 @@ import json
 import logging
 import sys
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import Field, fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sare_utils.errors import SareError
-from sare_utils.locations import SOURCES, output_dir
+from sare_utils.locations import RECORDED, output_dir
 from sare_utils.settings import (
     DEFAULT_DATASET,
     DEFAULT_MODEL,
     PAPER_DATASETS,
     PAPER_MODELS,
+    SCORING,
     Analysis,
     Settings,
 )
@@ -60,29 +62,53 @@ def _parser() -> argparse.ArgumentParser:
         help=f"{', '.join(PAPER_DATASETS)}, a local copy of one, or your own questions; repeatable (builtin)",
     )
     run.add_argument("--paper", action="store_true", help="the paper's three models on its six benchmarks")
-    run.add_argument("--no-book", action="store_true", help="store the runs and stop")
-    _add_settings(run, Settings)
+    run.add_argument("--share", metavar="DIR", help="also copy the runs here, without the benchmarks' text")
+    _add_settings(run, fields(Settings))
+
+    about = "measure traces that you have, then build the book from them"
+    score = commands.add_parser("score", help=about, description=about, allow_abbrev=False)
+    score.set_defaults(command=_score)
+    score.add_argument("file", metavar="FILE", help="a table, a batch job's output, or a harness's samples")
+    score.add_argument("--model", required=True, metavar="ID", help="Hub id or folder")
+    score.add_argument("--requests", metavar="FILE", help="a batch job's input file")
+    score.add_argument("--detector", metavar="FILE", help="from `sare fit`; gives each trace a p_wrong")
+    _add_settings(score, [setting for setting in fields(Settings) if setting.name in SCORING])
+
+    about = "fit a detector of wrong answers on stored runs, and save it"
+    fit = commands.add_parser("fit", help=about, description=about, allow_abbrev=False)
+    fit.set_defaults(command=_fit)
+    fit.add_argument("folders", nargs="+", metavar="RUN_DIR", help="runs of one model, with graded traces")
+    fit.add_argument("--out", required=True, metavar="FILE", help="the detector, as JSON")
+    _add_settings(fit, [setting for setting in fields(Analysis) if setting.name == "K"])
 
     about = "build the book from stored runs, with no model and no network"
     book = commands.add_parser("book", help=about, description=about, allow_abbrev=False)
-    book.set_defaults(command=_book)
+    book.set_defaults(command=_book, no_book=False)
     book.add_argument("folders", nargs="*", metavar="RUNS_DIR", help="where to look (the recorded runs)")
 
-    for command in (run, book):
+    for command in (run, score):
+        command.add_argument("--no-book", action="store_true", help="store the runs and stop")
+    for command in (run, score, book):
         command.add_argument("--out", metavar="DIR", help="where runs, book, tables and figures go (output)")
-        _add_settings(command, Analysis)
+        _add_settings(command, fields(Analysis))
     return parser
 
 
-def _add_settings(parser: argparse.ArgumentParser, settings: type) -> None:
-    for setting in fields(settings):
-        flag, kind, about = (
-            f"--{setting.name.replace('_', '-')}",
-            setting.metadata["kind"],
-            setting.metadata["about"],
-        )
+def _add_settings(parser: argparse.ArgumentParser, settings: Sequence[Field[Any]]) -> None:
+    for setting in settings:
+        flag = f"--{setting.name.replace('_', '-')}"
+        kind, about = setting.metadata["kind"], setting.metadata["about"]
         if kind is bool:
             parser.add_argument(flag, action="store_true", help=about)
+        elif setting.name == "columns":
+            parser.add_argument(
+                "--column",
+                dest="columns",
+                action="append",
+                type=role_and_name,
+                metavar="ROLE=NAME",
+                help=about,
+            )
         else:
             about += "" if setting.default is None else f" ({setting.default})"
             flags = dict.fromkeys([flag, flag.lower()])
@@ -92,48 +118,94 @@ def _add_settings(parser: argparse.ArgumentParser, settings: type) -> None:
             )
 
 
+def role_and_name(text: str) -> tuple[str, str]:
+    role, name = text.split("=", 1)
+    return role, name
+
+
 def json_object(text: str) -> dict[str, Any]:
     return dict(json.loads(text))
 
 
 def _values(options: argparse.Namespace, settings: type) -> dict[str, Any]:
-    return {setting.name: getattr(options, setting.name) for setting in fields(settings)}
+    values = {field.name: getattr(options, field.name) for field in fields(settings) if field.name in options}
+    return values | {"columns": dict(values["columns"])} if values.get("columns") else values
 
 
-def _run(options: argparse.Namespace) -> None:
+def _prepare(options: argparse.Namespace) -> tuple[Analysis, Path]:
+    """Check what the book will need, before the model runs."""
     from sare_utils import book
-    from sare_utils.latest import run_and_remember
 
     analysis, out = Analysis(**_values(options, Analysis)), output_dir(options.out)
     if not options.no_book:
         book.require_free(out)
+    return analysis, out
+
+
+def _run(options: argparse.Namespace) -> None:
+    from sare_utils import latest
+
+    analysis, out = _prepare(options)
     models, datasets = options.model or [DEFAULT_MODEL], options.dataset or [DEFAULT_DATASET]
     if options.paper:
         # Named models replace the paper's, and NAME=FILE replaces that benchmark's download.
         given = {dataset.partition("=")[0].lower(): dataset for dataset in options.dataset or []}
         models = options.model or list(PAPER_MODELS)
         datasets = list(({name: name for name in PAPER_DATASETS} | given).values())
-    runs = run_and_remember(models, datasets, out, **_values(options, Settings))
-    _finish(runs, options, None if options.no_book else analysis)
+    asked = {"model": models, "datasets": datasets} | _values(options, Settings)
+    runs = latest.compute(asked, out)
+    latest.remember(asked, runs, out)
+    if options.share:
+        from sare_utils.sharing import share
+
+        share(runs, output_dir(options.share), analysis)
+    _finish(runs, options, analysis, out)
+
+
+def _score(options: argparse.Namespace) -> None:
+    from sare_utils import latest
+    from sare_utils.pipeline import score
+    from sare_utils.tables import write_scores
+
+    (analysis, out), settings = _prepare(options), _values(options, Settings)
+    files = {"requests": options.requests, "detector": options.detector}
+    run = score(options.file, options.model, out, **files, **settings)
+    latest.remember({"trace_file": options.file, "request_file": options.requests} | settings, [run], out)
+    print(f"A row for each trace is in {write_scores(run, out / 'tables' / 'scores')}")
+    _finish([run], options, analysis, out)
+
+
+def _fit(options: argparse.Namespace) -> None:
+    from sare_utils.detector import fit_detector
+    from sare_utils.store import load_runs
+
+    detector = fit_detector(load_runs(options.folders), Analysis(K=options.K).K)
+    detector.save(options.out)
+    print(f"Saved {detector} as {options.out}")
 
 
 def _book(options: argparse.Namespace) -> None:
-    from sare_utils.store import find_runs, load_run
+    from sare_utils.store import load_runs
 
-    runs = [load_run(path) for path in find_runs(options.folders or [SOURCES / "data"])]
-    _finish(runs, options, Analysis(**_values(options, Analysis)))
+    _finish(load_runs(options.folders or [RECORDED]), options, *_prepare(options))
 
 
-def _finish(runs: Sequence["Run"], options: argparse.Namespace, analysis: Analysis | None) -> None:
+def _finish(runs: Sequence["Run"], options: argparse.Namespace, analysis: Analysis, out: Path) -> None:
     from sare_utils import book
 
     for run in runs:
-        traces = run.traces
-        print(
-            f"{run.label}: {len(traces)} traces, {traces['correct'].mean():.0%} right, "
-            f"{(~traces['parsed']).sum()} with no final answer, {len(run.steps)} steps.\n"
-            f"  Stored in {run.path}",
-            flush=True,
-        )
-    if analysis:
-        print(f"Open {book.build(runs, output_dir(options.out), analysis)}")
+        print(f"{run.label}: {_tally(run)}.\n  Stored in {run.path}", flush=True)
+    if not options.no_book:
+        print(f"Open {book.build(runs, out, analysis)}")
+
+
+def _tally(run: "Run") -> str:
+    traces, known = run.traces, run.traces["correct"].dropna()
+    counts = {
+        "not graded": len(traces) - len(known),
+        "with no final answer": (~traces["parsed"]).sum(),
+        "not measured": (traces["unmeasured"] != "").sum(),
+    }
+    parts = [f"{len(traces)} traces", *([f"{known.mean():.0%} right"] if len(known) else [])]
+    parts += [f"{count} {what}" for what, count in counts.items() if count]
+    return ", ".join([*parts, f"{len(run.steps)} steps"])

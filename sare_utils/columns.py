@@ -21,3 +21,5 @@ STEP_COLUMNS = (
 POOLED_COLUMNS = ("id", "step", "layer", "state")
 # A benchmark's own text, kept apart so that a run can be shared without it.
 PROBLEM_COLUMNS = ("question", "gold", "choices", "aliases", "prompt")
+# The study's economies: `stride_2` keeps every second layer, and `batch_8` takes eight tokens at a time.
+STRIDES, BATCHES = (2, 4, 8), (16, 8, 4)

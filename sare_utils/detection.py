@@ -1,19 +1,19 @@
-"""Predict wrong answers from a trace's features: carefully, and as the paper does."""
+"""Predict wrong answers from a trace's features, under cross-validation."""
 
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import average_precision_score, f1_score, precision_recall_curve
-from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold, train_test_split
+from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
+from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from sare_utils.errors import CannotCompute
 from sare_utils.features import energy_features, state_features
 from sare_utils.metrics import Ranking, require_both_classes
 from sare_utils.settings import Analysis
-from sare_utils.states import fit_states, spectra_of
+from sare_utils.states import States, fit_states, spectra_of
 
 # Each baseline's column, and the sign that makes higher mean wrong.
 BASELINES = {
@@ -23,7 +23,9 @@ BASELINES = {
     "Perplexity": ("neg_perplexity", -1),
     "Self-certainty": ("self_certainty", -1),
 }
+CONFIDENCES = [name for name, (_, sign) in BASELINES.items() if sign < 0]
 DUMMY = "Flag everything"
+Splits = list[tuple[np.ndarray, np.ndarray]]
 
 
 class Fold(NamedTuple):
@@ -64,8 +66,13 @@ class Cases:
 
     def state_features(self, k: int, fit_on: np.ndarray | None = None) -> np.ndarray:
         """With the states fitted on the steps of the traces `fit_on`, or of all."""
+        return self.features_in(self.states(k, fit_on))
+
+    def states(self, k: int, fit_on: np.ndarray | None = None) -> States:
         seen = slice(None) if fit_on is None else np.isin(self._owner, fit_on)
-        states = fit_states(self._spectra[seen], self.steps["step"].to_numpy(int)[seen], k)
+        return fit_states(self._spectra[seen], self.steps["step"].to_numpy(int)[seen], k)
+
+    def features_in(self, states: States) -> np.ndarray:
         return np.array([state_features(own.tolist()) for own in self.by_trace(states.assign(self._spectra))])
 
     def baselines(self) -> dict[str, np.ndarray]:
@@ -74,31 +81,39 @@ class Cases:
         }
 
 
+def stratified_splits(wrong: np.ndarray, groups: np.ndarray, folds: int, seed: int = 0) -> Splits:
+    """Training and test rows, with a question's traces kept together."""
+    require_both_classes(wrong, max(folds, 3))
+    if (questions := len(set(groups))) < folds:
+        raise CannotCompute(f"{folds} folds need as many questions, and there are {questions}")
+    if questions == len(groups):
+        return list(StratifiedKFold(folds, shuffle=True, random_state=seed).split(wrong, wrong))
+    splits = list(StratifiedGroupKFold(folds, shuffle=True, random_state=seed).split(wrong, wrong, groups))
+    return [(train, test) for train, test in splits if len(test)]
+
+
 def make_folds(cases: Cases, analysis: Analysis, pooled_states: bool = False) -> list[Fold]:
-    """Repeated stratified folds, which keep a question's traces together."""
-    require_both_classes(cases.wrong, max(analysis.folds, 3))
-    questions = len(set(cases.groups))
-    if questions < analysis.folds:
-        raise CannotCompute(f"{analysis.folds} folds need as many questions, and there are {questions}")
-    grouped = questions < len(cases.groups)
+    """Repeated stratified folds, each with the state features that its training traces give."""
+    splits = [
+        (repeat, *split)
+        for repeat in range(analysis.repeats)
+        for split in stratified_splits(cases.wrong, cases.groups, analysis.folds, repeat)
+    ]
     pooled = cases.state_features(analysis.K) if pooled_states else None
-    folds = []
-    for repeat in range(analysis.repeats):
-        splitter = StratifiedGroupKFold if grouped else StratifiedKFold
-        splits = splitter(analysis.folds, shuffle=True, random_state=repeat).split(
-            cases.wrong, cases.wrong, cases.groups if grouped else None
-        )
-        for train, test in splits:
-            states = cases.state_features(analysis.K, train) if pooled is None else pooled
-            folds.append(Fold(repeat, train, test, states))
-    return folds
+    return [
+        Fold(repeat, train, test, cases.state_features(analysis.K, train) if pooled is None else pooled)
+        for repeat, train, test in splits
+    ]
+
+
+def fit_logistic(features: np.ndarray, wrong: np.ndarray) -> Pipeline:
+    require_both_classes(wrong, 1)
+    return make_pipeline(StandardScaler(), LogisticRegression(solver="newton-cholesky")).fit(features, wrong)
 
 
 def fit_and_score(features: np.ndarray, wrong: np.ndarray, train: np.ndarray) -> np.ndarray:
     """Every trace's chance of being wrong, by an L2 logistic regression that sees only `train`."""
-    require_both_classes(wrong[train], 1)
-    scaled = StandardScaler().fit(features[train]).transform(features)
-    return LogisticRegression(max_iter=1000).fit(scaled[train], wrong[train]).predict_proba(scaled)[:, 1]
+    return fit_logistic(features[train], wrong[train]).predict_proba(features)[:, 1]
 
 
 def out_of_fold(
@@ -112,20 +127,25 @@ def out_of_fold(
     return scores
 
 
-def detect(cases: Cases, analysis: Analysis | None = None) -> Ranking:
-    """SARE's detectors, the baselines, a shuffled control and the dummy, under cross-validation."""
+def detect(cases: Cases, analysis: Analysis | None = None, controls: bool = True) -> Ranking:
+    """SARE's detectors and the baselines, under cross-validation.
+
+    `controls` adds the baselines together, with and without SARE, a shuffled control and the dummy.
+    """
     folds, wrong = make_folds(cases, analysis or Analysis()), cases.wrong
     energy, baselines = cases.energy_features(), cases.baselines()
-    length = baselines["Token count"]
     scores = {
-        "SARE + count": out_of_fold(wrong, folds, energy, length),
+        "SARE + count": out_of_fold(wrong, folds, energy, baselines["Token count"]),
         "SARE": out_of_fold(wrong, folds, energy),
         **baselines,
-        "All baselines": out_of_fold(wrong, folds, *baselines.values(), states=False),
-        "All baselines + SARE": out_of_fold(wrong, folds, energy, *baselines.values()),
-        "SARE, shuffled traces": _on_shuffled_traces(wrong, folds, energy),
-        DUMMY: np.ones(len(wrong)),
     }
+    if controls:
+        scores |= {
+            "All baselines": out_of_fold(wrong, folds, *baselines.values(), states=False),
+            "All baselines + SARE": out_of_fold(wrong, folds, energy, *baselines.values()),
+            "SARE, shuffled traces": _on_shuffled_traces(wrong, folds, energy),
+            DUMMY: np.ones(len(wrong)),
+        }
     return Ranking(wrong, scores, cases.groups)
 
 
@@ -137,34 +157,3 @@ def _on_shuffled_traces(wrong: np.ndarray, folds: list[Fold], energy: np.ndarray
         for fold, order in zip(folds, orders, strict=True)
     ]
     return out_of_fold(wrong, mixed)
-
-
-def as_published(traces: pd.DataFrame, steps: pd.DataFrame, k: int = 7) -> pd.DataFrame:
-    """F1 and AUPRC by the paper's protocol: its grader, every trace, pooled states, one 70/10/20 split."""
-    cases = Cases(traces, steps, grader="correct_paper", every_trace=True)
-    wrong = cases.wrong
-    require_both_classes(wrong, 10)  # so that a tenth of the traces holds both
-    train, rest = train_test_split(np.arange(len(wrong)), test_size=0.3, stratify=wrong, random_state=42)
-    tune, test = train_test_split(rest, test_size=2 / 3, stratify=wrong[rest], random_state=42)
-    sare, baselines = np.column_stack([cases.energy_features(), cases.state_features(k)]), cases.baselines()
-    scores = {
-        "SARE + count": fit_and_score(np.column_stack([sare, baselines["Token count"]]), wrong, train),
-        "SARE": fit_and_score(sare, wrong, train),
-        **baselines,
-        DUMMY: np.ones(len(wrong)),
-    }
-    results = {
-        name: {
-            "F1": f1_score(wrong[test], score[test] >= best_threshold(wrong[tune], score[tune])),
-            "AUPRC": average_precision_score(wrong[test], score[test]),
-        }
-        for name, score in scores.items()
-    }
-    return pd.DataFrame(results)
-
-
-def best_threshold(wrong: np.ndarray, score: np.ndarray) -> float:
-    """The score from which flagging gives the highest F1."""
-    precision, recall, thresholds = precision_recall_curve(wrong, score)
-    f1 = 2 * precision * recall / np.maximum(precision + recall, 1e-12)
-    return float(thresholds[f1[:-1].argmax()])

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 from math import log
+from statistics import median
 
 import numpy as np
 import pandas as pd
@@ -23,9 +24,7 @@ def energy_features(energies: Sequence[float] | np.ndarray) -> list[float]:
     volatility = np.abs(change).mean() if len(change) else 0.0
     rises, falls = change > 0, change < 0
     peaks, valleys = (rises[:-1] & falls[1:]).sum(), (falls[:-1] & rises[1:]).sum()
-    return [
-        float(value) for value in (e.mean(), np.median(e), e.std(), np.ptp(e), volatility, peaks, valleys)
-    ]
+    return [float(value) for value in (e.mean(), median(e), e.std(), np.ptp(e), volatility, peaks, valleys)]
 
 
 def state_features(states: Sequence[int]) -> list[float]:

@@ -1,7 +1,6 @@
 """The second model stage: read each trace once, and measure its steps."""
 
-import logging
-from collections import Counter
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,13 +11,14 @@ from sare_utils import engine
 from sare_utils.columns import POOLED_COLUMNS, STEP_COLUMNS, Row
 from sare_utils.engine.jobs import Activations, Transcript
 from sare_utils.errors import SareError
+from sare_utils.logs import FAILED
 from sare_utils.meter import Meter, Rows
 from sare_utils.models import LanguageModel
-from sare_utils.progress import Progress
+from sare_utils.progress import Progress, report_gaps
 from sare_utils.settings import Settings
 from sare_utils.steps import Alignment, align, token_ends
 
-log = logging.getLogger(__name__)
+BLOCK = 1024
 
 
 class Measurement(NamedTuple):
@@ -60,13 +60,15 @@ def measure(
             whole += part
 
     inputs = traces.filter(["id", "response", "prompt", "messages", "question", "token_ids", "steps"])
+    if "unmeasured" in traces:  # the mark of a failed request; any other reason is found afresh
+        inputs["failed"] = traces["unmeasured"] == FAILED
     read_traces(lm, inputs.to_dict("records"), settings, meter, lambda: collect() if meter.is_full else None)
     collect()
     order = {trace_id: place for place, trace_id in enumerate(traces["id"])}
     for table in found:
         table.sort(key=lambda row: order[row["id"]])
     report_gaps(found.traces)
-    added = pd.DataFrame(found.traces, index=traces.index).drop(columns=inputs.columns)
+    added = pd.DataFrame(found.traces, index=traces.index).drop(columns=[*inputs.columns, "prompt"])
     return Measurement(
         traces.assign(**{name: column.to_numpy() for name, column in added.items()}),
         pd.DataFrame(found.steps, columns=STEP_COLUMNS),
@@ -74,44 +76,56 @@ def measure(
     )
 
 
-def report_gaps(traces: Sequence[Row]) -> None:
-    for reason, count in Counter(trace["unmeasured"] for trace in traces if trace["unmeasured"]).items():
-        log.warning("%d of %d traces have no energies: %s.", count, len(traces), reason)
-    if undefined := sum(trace["undefined_steps"] for trace in traces):
-        log.warning("%d steps have no energy: CKA is undefined for one token or constant states.", undefined)
-
-
 def read_traces(
     lm: LanguageModel, traces: Sequence[Row], settings: Settings, meter: Meter, on_trace: Callable[[], None]
 ) -> None:
-    """Feed every trace to the meter, by teacher forcing. Bad input is found before the model runs."""
-    transcripts, aligned = [], {}
-    for index, trace in enumerate(traces):
+    """Feed every trace to the meter, by teacher forcing, and give each its exact `prompt`."""
+    if not traces:
+        return
+    engine.engine_name(lm)  # its self-check may speak, and should do so above the bar
+    with Progress("Measuring", len(traces)) as progress:
+
+        def on_read(tokens: int) -> None:
+            on_trace()
+            progress.add_tokens(tokens)
+            progress.update()
+
+        # Tokens and alignments take more memory than the tables, so only a block of them is held.
+        for start in range(0, len(traces), BLOCK):
+            _read_block(lm, traces[start : start + BLOCK], settings, meter, on_read)
+
+
+def _read_block(
+    lm: LanguageModel, block: Sequence[Row], settings: Settings, meter: Meter, on_read: Callable[[int], None]
+) -> None:
+    transcripts, ready = [], {}
+    for index, given in enumerate(block):
         try:
-            transcript = _transcript(lm, index, trace, settings)
-            if transcript.length > lm.context:
-                meter.skip(trace, len(transcript.response), f"longer than the context of {lm.context} tokens")
-            elif not transcript.response:
-                meter.skip(trace, 0, "empty response")
-            else:
-                aligned[index] = steps_of(
-                    lm, transcript.response, settings.steps, _listed(trace.get("steps"))
-                )
-                transcripts.append(transcript)
+            trace = given | {"prompt": _prompt(lm, given, settings)}
+            transcript = transcript_of(lm, index, trace)
+            if reason := _why_unreadable(lm, trace, transcript):
+                meter.skip(trace, len(transcript.response), reason)
+                on_read(0)
+                continue
+            steps = steps_of(lm, transcript.response, settings.steps, _listed(trace.get("steps")))
         except SareError as error:
-            raise SareError(f"Trace {trace['id']}: {error}") from error
+            raise SareError(f"Trace {given['id']}: {error}") from error
+        ready[index] = trace, *steps
+        transcripts.append(transcript)
 
-    def on_read(transcript: Transcript, activations: Activations) -> None:
-        meter.add(traces[transcript.row], *aligned[transcript.row], activations)
-        on_trace()
-        progress.add_tokens(len(transcript.response))
-        progress.update()
+    def measure_one(transcript: Transcript, activations: Activations) -> None:
+        meter.add(*ready[transcript.row], activations)
+        on_read(len(transcript.response))
 
-    if transcripts:
-        engine.engine_name(lm)  # its self-check may speak, and should do so above the bar
-        tokens = sum(len(transcript.response) for transcript in transcripts)
-        with Progress("Measuring", len(transcripts), tokens) as progress:
-            engine.read(lm, transcripts, on_read, settings.batch_size)
+    engine.read(lm, transcripts, measure_one, settings.batch_size)
+
+
+def _why_unreadable(lm: LanguageModel, trace: Row, transcript: Transcript) -> str | None:
+    if trace.get("failed"):
+        return FAILED
+    if transcript.length > lm.context:
+        return f"longer than the context of {lm.context} tokens"
+    return None if transcript.response else "empty response"
 
 
 def steps_of(
@@ -131,18 +145,25 @@ def _listed(value: object) -> list[Any] | None:
     return list(value) if isinstance(value, list | tuple | np.ndarray) and len(value) else None
 
 
-def _transcript(lm: LanguageModel, index: int, trace: Row, settings: Settings) -> Transcript:
-    response, prompt = trace["response"], trace.get("prompt")
+def _prompt(lm: LanguageModel, trace: Row, settings: Settings) -> str:
+    response = trace["response"]
     if not isinstance(response, str):
         raise SareError(f"its response must be text, not {response!r}.")
-    if not isinstance(prompt, str):
-        messages = _listed(trace.get("messages"))
-        if messages is None and not isinstance(trace.get("question"), str):
-            raise SareError("it needs a prompt, messages or a question.")
-        messages = messages or [{"role": "user", "content": trace["question"]}]
-        if messages[-1]["role"] == "assistant" and messages[-1]["content"] == response:
-            messages = messages[:-1]
-        prompt = lm.chat_prompt(messages, settings.chat_template_args)
+    if isinstance(trace.get("prompt"), str):
+        return trace["prompt"]
+    messages = _listed(trace.get("messages"))
+    if messages is None and not isinstance(trace.get("question"), str):
+        raise SareError("it needs a prompt, messages or a question.")
+    messages = messages or [{"role": "user", "content": trace["question"]}]
+    if messages[-1]["role"] == "assistant" and response.endswith(messages[-1]["content"]):
+        messages = messages[:-1]
+    prompt = lm.chat_prompt(messages, settings.chat_template_args)
+    # Some templates open the thinking themselves.
+    return re.sub(r"<think>\s*$", "", prompt) if response.startswith("<think>") else prompt
+
+
+def transcript_of(lm: LanguageModel, index: int, trace: Row) -> Transcript:
+    response, prompt = trace["response"], trace["prompt"]
     prompt_ids = lm.encode_prompt(prompt)
 
     given = [int(token) for token in _listed(trace.get("token_ids")) or []]

@@ -1,6 +1,6 @@
 """How well scores rank wrong answers first, and how sure we can be of it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import erfc
 from typing import NamedTuple
 
@@ -23,7 +23,10 @@ class Estimate(NamedTuple):
     p: float
 
     def __str__(self) -> str:
-        return f"{self.value:.2f} ({self.low:.2f} to {self.high:.2f})".replace("-0.00", "0.00")
+        return self.text()
+
+    def text(self, digits: int = 2) -> str:
+        return f"{self.value:z.{digits}f} ({self.low:z.{digits}f} to {self.high:z.{digits}f})"
 
 
 def require_both_classes(wrong: np.ndarray, least: int) -> None:
@@ -51,6 +54,14 @@ def ranking_metrics(wrong: np.ndarray, score: np.ndarray, weights: np.ndarray) -
     return np.stack([auroc, (new_hits * hits / np.maximum(flagged, 1)).sum(0, dtype=float) / hits[-1]])
 
 
+def resampled_weights(groups: np.ndarray | pd.Series) -> np.ndarray:
+    """(rows, 1 + resamples): how often each row is drawn, with its whole group. The data itself is first."""
+    unit = pd.factorize(groups)[0]
+    units = unit.max() + 1
+    counts = np.random.default_rng(0).multinomial(units, np.full(units, 1 / units), RESAMPLES)
+    return np.vstack([np.ones(units), counts], dtype=np.float32).T[unit]
+
+
 class Ranking:
     """Scores judged on the same traces, and on the same resamples, so that differences are paired.
 
@@ -61,26 +72,30 @@ class Ranking:
     def __init__(self, wrong: np.ndarray, scores: Mapping[str, np.ndarray], groups: np.ndarray | None = None):
         self.wrong, self.scores = np.asarray(wrong, bool), scores
         require_both_classes(self.wrong, 2)
-        unit = np.arange(len(wrong)) if groups is None else pd.factorize(groups)[0]
-        units = unit.max() + 1
-        counts = np.random.default_rng(0).multinomial(units, np.full(units, 1 / units), RESAMPLES)
-        weights = np.vstack([np.ones(units), counts]).T[unit].astype(np.float32)  # the data itself is first
-        weights = weights[:, weights[self.wrong].any(0) & weights[~self.wrong].any(0)]
-        self._metrics = {}
         for name, score in scores.items():
             if not np.isfinite(score).all():
                 raise CannotCompute(f"{name} is not finite for every trace")
-            rows = np.atleast_2d(np.asarray(score, float))
-            self._metrics[name] = np.mean([ranking_metrics(self.wrong, row, weights) for row in rows], axis=0)
+        weights = resampled_weights(np.arange(len(wrong)) if groups is None else groups)
+        weights = weights[:, weights[self.wrong].any(0) & weights[~self.wrong].any(0)]
+        # A few resamples at a time stay in the processor's cache.
+        self._weights = [np.ascontiguousarray(part) for part in np.array_split(weights, 32, axis=1)]
+        self._draws: dict[str, np.ndarray] = {}
+
+    def draws(self, name: str, metric: str = "AUROC") -> np.ndarray:
+        """The metric on the data, and then on each resample."""
+        if name not in self._draws:
+            rows = np.atleast_2d(np.asarray(self.scores[name], float))
+            each = [np.hstack([ranking_metrics(self.wrong, row, w) for w in self._weights]) for row in rows]
+            self._draws[name] = np.mean(each, axis=0)
+        return self._draws[name][METRICS.index(metric)]
 
     def estimate(self, name: str, metric: str = "AUROC") -> Estimate:
         """The metric, with p against chance."""
-        row = METRICS.index(metric)
-        return _estimate(self._metrics[name][row], (0.5, self.wrong.mean())[row])
+        return summarise(self.draws(name, metric), 0.5 if metric == "AUROC" else self.wrong.mean())
 
     def difference(self, name: str, other: str, metric: str = "AUROC") -> Estimate:
         """`name` minus `other`, with p against no difference."""
-        return _estimate((self._metrics[name] - self._metrics[other])[METRICS.index(metric)], 0)
+        return summarise(self.draws(name, metric) - self.draws(other, metric))
 
     def table(self) -> pd.DataFrame:
         rows = [
@@ -89,12 +104,25 @@ class Ranking:
         return pd.DataFrame(rows, columns=["method", "metric", "value", "low", "high"])
 
 
-def _estimate(values: np.ndarray, null: float) -> Estimate:
-    value, resampled = float(values[0]), values[1:]
+def enough_cases(rankings: Mapping[str, Ranking]) -> dict[str, Ranking]:
+    return {label: ranking for label, ranking in rankings.items() if not has_few(ranking.wrong)}
+
+
+def summarise(draws: np.ndarray, null: float = 0) -> Estimate:
+    """Of a statistic on the data, and then on each resample."""
+    value, resampled = float(draws[0]), draws[1:]
     low, high = np.quantile(resampled, [0.025, 0.975])
     # Counting resamples cannot give a p-value under 1 / RESAMPLES, which Holm's correction needs.
     z = abs(value - null) / max(resampled.std(), 1e-6)
     return Estimate(value, float(low), float(high), erfc(z / 2**0.5))
+
+
+def mean_draws(of_runs: Iterable[np.ndarray]) -> np.ndarray:
+    """The draws of a mean over runs. Its interval covers the choice of traces, and not that of runs."""
+    parts = list(of_runs)
+    if not parts:
+        raise CannotCompute(f"no run has {FEW} right and {FEW} wrong answers")
+    return np.mean([part[: min(map(len, parts))] for part in parts], axis=0)
 
 
 def holm(p_values: np.ndarray) -> np.ndarray:

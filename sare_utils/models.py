@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor, nn
 from transformers import AttentionInterface, GenerationConfig
 
@@ -102,7 +103,10 @@ class LanguageModel:
         template = self.tokenizer.get_chat_template()
         template = _FIXED_CLOCK + template if "strftime_now" in template else template
         arguments = {"chat_template": template, "add_generation_prompt": True, **(template_args or {})}
-        return self.tokenizer.apply_chat_template(messages, **arguments | {"tokenize": False})
+        try:
+            return self.tokenizer.apply_chat_template(messages, **arguments | {"tokenize": False})
+        except TemplateError as error:
+            raise SareError(f"{self.name}'s chat template refuses these messages: {error}") from error
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -15,6 +15,11 @@ _METHODS = {
 }
 
 
+# The ranges of energy in Finding 3, and the dataset that each of Figures 1-3 shows.
+ENERGY_RANGES = {"LLaMA-3.2-3B": (2.0, 7.0), "Gemma-3-4B": (10.0, 27.5), "Phi-4-mini": (6.0, 18.0)}
+FIGURE_OF = {"GSM8K": 1, "HotpotQA": 2, "StrategyQA": 3}
+
+
 def accuracy() -> pd.DataFrame:
     """Table 4: `n` and `percent_correct`, by model and dataset."""
     return pd.read_csv(SOURCES / "data" / "paper_accuracy.csv", index_col=["model", "dataset"]).sort_index()
@@ -31,3 +36,31 @@ def scores(*tables: int) -> pd.DataFrame:
 
 def error_rates() -> pd.Series:
     return 1 - accuracy()["percent_correct"] / 100
+
+
+def with_dummy(*tables: int) -> pd.DataFrame:
+    """`scores`, and what flagging every answer gets: an F1 of 2e / (1 + e), or an AUPRC of e."""
+    e = error_rates()
+    return scores(*tables).assign(**{"Flag everything": e if min(tables) >= 8 else 2 * e / (1 + e)})
+
+
+def observations() -> dict[str, str]:
+    """What the printed tables show by themselves."""
+    f1, auprc = with_dummy(1, 2, 3), with_dummy(8, 9, 10)
+    lead = f1["SARE + count"] - f1["Flag everything"]
+    gain = f1["SARE + count"] - scores(5, 6, 7)["SARE"]
+    nonzero = auprc[auprc["Log-probability"] > 0]
+    above = (auprc["SARE + count"] > auprc["Flag everything"]).sum()
+    return {
+        "dummy": f"SARE's F1 is within 0.02 of flagging every answer in {(lead.abs() <= 0.02).sum()} of "
+        f"{len(lead)} cells. Its largest lead is {lead.max():.3f}, for {' on '.join(lead.idxmax())}.",
+        "signal": f"SARE's AUPRC is above chance in {above} of {len(auprc)} cells, "
+        "so there may be a real signal that F1 hides.",
+        "count": f"The token count raises F1 in {(gain > 0).sum()} cells, lowers it in {(gain < 0).sum()}, "
+        f"and leaves {(gain == 0).sum()} as they were.",
+        "zeros": f"Log-probability's AUPRC is printed as 0.000 in {len(auprc) - len(nonzero)} cells, all on "
+        "StrategyQA. No ranking has an AUPRC of zero when wrong answers exist.",
+        "sign": f"Outside StrategyQA, log-probability's AUPRC is below chance in "
+        f"{(nonzero['Log-probability'] < nonzero['Flag everything']).sum()} of {len(nonzero)} cells. "
+        "A useful confidence would give that if its sign were not reversed to mean *wrong*.",
+    }

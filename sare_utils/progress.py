@@ -1,18 +1,25 @@
-"""A progress bar with tokens a second and the time left. It is plain text, so Jupyter shows it too."""
+"""Tell the user how far a stage has come, and what it skipped. It is plain text, so Jupyter shows it."""
 
+import logging
 import sys
 import time
+from collections.abc import Sequence
+from math import inf
 
 from tqdm import tqdm
 
+from sare_utils.columns import Row
+
+log = logging.getLogger(__name__)
+
 
 class Progress(tqdm):
-    """Counts traces. `tokens` is how many tokens they hold in all, if that is known."""
+    """Counts traces, and guesses from `most_each` how many tokens are left."""
 
     monitor_interval = 0
 
-    def __init__(self, label: str, traces: int, tokens: int | None = None, most_each: int = 512) -> None:
-        self.known_tokens, self.most_each = tokens, most_each
+    def __init__(self, label: str, traces: int, most_each: float = inf) -> None:
+        self.most_each = most_each
         self.tokens, self.began = 0, time.monotonic()
         is_live = sys.stderr.isatty() or "ipykernel" in sys.modules
         super().__init__(
@@ -30,11 +37,19 @@ class Progress(tqdm):
     @property
     def format_dict(self) -> dict[str, object]:
         rate = self.tokens / max(time.monotonic() - self.began, 1e-6)
-        if self.known_tokens is None:
-            # Many traces run at once, so the finished ones alone would promise too much.
-            each = min(self.tokens / max(self.n, 1), self.most_each / 2)
-            left = (self.total - self.n) * each
-        else:
-            left = self.known_tokens - self.tokens
+        # Many traces are written at once, so the finished ones alone would promise too much.
+        left = (self.total - self.n) * min(self.tokens / max(self.n, 1), self.most_each / 2)
         wait = self.format_interval(left / max(rate, 1e-6)) if self.n or self.tokens > 8 * self.total else "?"
         return {**super().format_dict, "postfix": f"{rate:,.0f} tokens/s, {wait} left"}
+
+
+def report_gaps(traces: Sequence[Row]) -> None:
+    skipped: dict[str, list[str]] = {}
+    for trace in traces:
+        if trace["unmeasured"]:
+            skipped.setdefault(trace["unmeasured"], []).append(repr(trace["id"]))
+    for reason, ids in skipped.items():
+        listed = ", ".join(ids[:5]) + (", ..." if ids[5:] else "")
+        log.warning("%d of %d traces have no energies: %s (id %s).", len(ids), len(traces), reason, listed)
+    if undefined := sum(trace["undefined_steps"] for trace in traces):
+        log.warning("%d steps have no energy: CKA is undefined for one token or constant states.", undefined)

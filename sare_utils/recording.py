@@ -1,7 +1,8 @@
 """Run the two model stages into a run's folder, saving work as it finishes."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Any
 
@@ -11,11 +12,11 @@ from sare_utils import engine, hardware, prompts
 from sare_utils.columns import PROBLEM_COLUMNS, Row
 from sare_utils.engine.jobs import Activations
 from sare_utils.generation import prompt_form, with_prompts, write_traces
-from sare_utils.measurement import read_traces, report_gaps, steps_of
+from sare_utils.measurement import read_traces, steps_of
 from sare_utils.meter import Meter
 from sare_utils.models import LanguageModel
 from sare_utils.settings import Settings
-from sare_utils.store import RunFolder, write_json
+from sare_utils.store import RunFolder, is_scored, write_json
 
 SAVE_SECONDS = 1.0
 
@@ -32,10 +33,11 @@ class Recorder:
     def record(self, problems: pd.DataFrame, measured: set[str], siblings: Sequence[RunFolder]) -> None:
         """`measured` are the ids that lack nothing. `siblings` differ only in their measure settings."""
         asked = with_prompts(self.lm, problems, self.settings)
-        self.manifest["unfinished"] = True
-        self._describe(problems)
-        self.folder.append({"problems": asked[["id", *PROBLEM_COLUMNS]].to_dict("records")})
-        try:
+        form = prompt_form(self.lm, self.settings.prompt)
+        templates = {kind: prompts.template(kind, form) for kind in problems["kind"].unique()}
+        self.manifest["templates"] = self.manifest.get("templates", {}) | templates
+        with self._saving():
+            self.folder.append({"problems": asked[["id", *PROBLEM_COLUMNS]].to_dict("records")})
             written = self._written([*siblings, self.folder])
             if set(asked["id"]) - set(written):
                 write_traces(self.lm, asked, self.settings, self._on_trace, self._on_pass, written, True)
@@ -46,12 +48,34 @@ class Recorder:
             left = asked[~asked["id"].isin(measured)]
             traces = [written[i] | {"prompt": p} for i, p in zip(left["id"], left["prompt"], strict=True)]
             read_traces(self.lm, traces, self.settings, self.meter, self._on_pass)
+
+    def score(self, given: pd.DataFrame, measured: set[str]) -> None:
+        """Measure the rows of `load_traces` that are not `measured` yet."""
+        traces = given[~given["id"].isin(measured)].to_dict("records")
+        for trace in traces:
+            asked = trace["question"] or trace["prompt"] or "".join(m["content"] for m in trace["messages"])
+            trace |= {"failed": bool(trace["unmeasured"]), "question_tokens": len(self.lm.encode(asked))}
+        with self._saving():
+            read_traces(self.lm, traces, self.settings, self.meter, self._on_pass)
+
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
+        machine = {
+            "device": hardware.describe(self.lm.device),
+            "engine": engine.engine_name(self.lm),
+            "versions": {name: version(name) for name in ("sare-utils", "torch", "transformers")},
+        }
+        if machine not in self.manifest.setdefault("computed_on", []):
+            self.manifest["computed_on"].append(machine)
+        self.manifest |= {"unfinished": True, "n_layers": self.lm.n_layers}
+        write_json(self.folder.path / "manifest.json", self.manifest)
+        try:
+            yield
         finally:
             self._save()
         self.folder.merge()
         self.manifest["unfinished"] = bool(self.folder.ids("problems") - self.folder.ids("traces"))
         write_json(self.folder.path / "manifest.json", self.manifest)
-        report_gaps(self.folder.rows("traces", ["unmeasured", "undefined_steps"]))
 
     @staticmethod
     def _written(folders: Sequence[RunFolder]) -> dict[str, Row]:
@@ -77,30 +101,17 @@ class Recorder:
     def _save(self) -> None:
         traces, steps, pooled = self.meter.take()
         pending, self.pending = self.pending, []
-        own = {"traces": _without_problem(traces), "pending": _without_problem(pending)}
-        self.folder.append(own | {"steps": steps, "pooled": pooled})
+        apart = (*PROBLEM_COLUMNS, "messages", "steps", "failed")
+        tables = {"traces": _without(traces, apart), "pending": _without(pending, apart)}
+        if is_scored(self.manifest):  # the exact prompt is known only once a trace is read
+            tables["problems"] = [{name: row[name] for name in ("id", *PROBLEM_COLUMNS)} for row in traces]
+        self.folder.append(tables | {"steps": steps, "pooled": pooled})
         now = time.monotonic()
         self.manifest["seconds"] = round(self.manifest.get("seconds", 0) + now - self.saved_at, 2)
         self.saved_at = now
         if traces or pending:
             write_json(self.folder.path / "manifest.json", self.manifest)
 
-    def _describe(self, problems: pd.DataFrame) -> None:
-        lm, form = self.lm, prompt_form(self.lm, self.settings.prompt)
-        templates = {kind: prompts.template(kind, form) for kind in problems["kind"].unique()}
-        self.manifest |= {
-            "templates": self.manifest.get("templates", {}) | templates,
-            "n_layers": lm.n_layers,
-        }
-        machine = {
-            "device": hardware.describe(lm.device),
-            "engine": engine.engine_name(lm),
-            "versions": {name: version(name) for name in ("sare-utils", "torch", "transformers")},
-        }
-        if machine not in self.manifest.setdefault("computed_on", []):
-            self.manifest["computed_on"].append(machine)
-        write_json(self.folder.path / "manifest.json", self.manifest)
 
-
-def _without_problem(traces: list[Row]) -> list[Row]:
-    return [{name: value for name, value in trace.items() if name not in PROBLEM_COLUMNS} for trace in traces]
+def _without(traces: list[Row], names: Sequence[str]) -> list[Row]:
+    return [{name: value for name, value in trace.items() if name not in names} for trace in traces]

@@ -1,6 +1,7 @@
 """The settings of a run, declared once for the Python functions, the flags and the notebooks."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any
@@ -13,6 +14,7 @@ BUILTIN_N, PAPER_N = 96, 800
 PAPER_MODELS = ("meta-llama/Llama-3.2-3B-Instruct", "microsoft/Phi-4-mini-instruct", "google/gemma-3-4b-it")
 PAPER_DATASETS = ("gsm8k", "math", "csqa", "strategyqa", "hotpotqa", "musique")
 STEP_MODES = ("auto", "headers", "paragraphs", "lines")
+KINDS = ("number", "math", "choice", "boolean", "text")
 DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
@@ -60,6 +62,9 @@ class Settings:
     dtype: str | None = _setting(None, str, "float32, bfloat16 or float16 (the fastest safe one)")
     device: str | None = _setting(None, str, "cpu, cuda, cuda:1, mps, ... (the fastest one)")
     batch_size: int | None = _setting(None, int, "most sequences at once (from the free memory)", 1)
+    columns: dict[str, str] | None = _setting(None, dict, "the column of your file that has a role")
+    kind: str | None = _setting(None, str, f"how to grade your file: {', '.join(KINDS)} (from its answers)")
+    study: int | None = _setting(None, int, "traces for the ablations that need the model again (none)", 1)
 
     def __post_init__(self) -> None:
         _check_fields(self)
@@ -67,8 +72,24 @@ class Settings:
             raise SareError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
         if self.steps not in STEP_MODES:
             raise SareError(f"steps must be one of {', '.join(STEP_MODES)}, not {self.steps!r}.")
+        if self.kind not in (None, *KINDS):
+            raise SareError(f"kind must be one of {', '.join(KINDS)}, not {self.kind!r}.")
         if self.dtype:
             object.__setattr__(self, "dtype", dtype_name(self.dtype))
+
+
+# The settings that decide what a model writes, and those that concern traces that exist.
+DECODING = ("seed", "temperature", "top_p", "max_new_tokens", "retries", "prompt", "chat_template_args")
+SCORING = ("n", "chat_template_args", "columns", "kind", "steps", "dtype", "device", "batch_size", "study")
+
+
+def checked_settings(given: dict[str, Any], allowed: Sequence[str] = ()) -> Settings:
+    known = allowed or [setting.name for setting in fields(Settings)]
+    if unknown := set(given) - set(known):
+        raise SareError(
+            f"Unknown setting {', '.join(sorted(unknown))}. The settings are: {', '.join(known)}."
+        )
+    return Settings(**given)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.special import rel_entr
+from scipy.stats import random_table
+from scipy.stats.contingency import crosstab, expected_freq
 from sklearn.cluster import KMeans
 
 from sare_utils.errors import CannotCompute
@@ -54,6 +57,28 @@ def transition_matrix(steps: pd.DataFrame) -> pd.DataFrame:
 def energy_velocities(steps: pd.DataFrame) -> pd.DataFrame:
     """The mean change in energy from each state to each. NaN where no trace makes the move."""
     return _by_pair(steps, "mean")
+
+
+def memory_test(steps: pd.DataFrame, shuffles: int = 999) -> tuple[float, float, float]:
+    """What the previous state says of the next, beyond the present one. A Markov chain has nothing.
+
+    Gives that conditional mutual information in bits, its mean when the previous states are shuffled
+    among the moves out of each state, and the p-value of that permutation test.
+    """
+    steps = steps.sort_values(["id", "step"])
+    by_trace = steps.groupby("id")["state"]
+    triples = pd.concat([by_trace.shift(1), steps["state"], by_trace.shift(-1)], axis=1).dropna()
+    if len(triples) < 20:
+        raise CannotCompute(f"it needs 20 runs of three steps, and has {len(triples)}")
+    before, now, after = triples.to_numpy(int).T
+    bits = np.zeros(1 + shuffles)
+    for state in np.unique(now):
+        seen = crosstab(before[now == state], after[now == state]).count
+        if min(seen.shape) > 1:
+            shuffled = random_table.rvs(seen.sum(1), seen.sum(0), size=shuffles, random_state=int(state))
+            tables = np.concatenate([seen[None], shuffled])
+            bits += rel_entr(tables, expected_freq(seen)).sum((1, 2)) / (len(now) * np.log(2))
+    return float(bits[0]), float(bits[1:].mean()), float((bits >= bits[0] - 1e-12).mean())
 
 
 def _by_pair(steps: pd.DataFrame, how: str) -> pd.DataFrame:

@@ -124,7 +124,7 @@ def token_ends(ids: Sequence[int], decode: Callable[[list[int]], str]) -> list[i
 
 def align(text: str, ends: Sequence[int], mode: str, supplied: Sequence[str] | None = None) -> Alignment:
     """Steps with their tokens. A token belongs to the step that holds its last character."""
-    steps, used = _split(text, mode) if supplied is None else (_locate(text, supplied), "supplied")
+    steps, used = _split(text, mode) if supplied is None else (locate(text, supplied), "supplied")
     spans: list[Span] = []
     for step in steps:
         span = Span(step.start, step.end, bisect_right(ends, step.start), bisect_right(ends, step.end))
@@ -137,7 +137,8 @@ def align(text: str, ends: Sequence[int], mode: str, supplied: Sequence[str] | N
     return Alignment(spans, used, bisect_right(ends, before) if before else None)
 
 
-def _locate(text: str, supplied: Sequence[str]) -> list[Step]:
+def locate(text: str, supplied: Sequence[str]) -> list[Step]:
+    """Where each supplied step is, without the white space around it."""
     steps, end = [], 0
     for number, given in enumerate(supplied, 1):
         start = text.find(given.strip(), end)

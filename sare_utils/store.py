@@ -6,7 +6,7 @@ import re
 import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,17 +46,54 @@ class Run:
         return f"Run({self.label}: {len(self.traces)} traces, {len(self.steps)} steps)"
 
     @property
+    def model(self) -> str:
+        """The model's short name, as plain text."""
+        return self.label.partition(" on ")[0]
+
+    @property
+    def dataset(self) -> str:
+        return self.label.partition(" on ")[2]
+
+    @property
+    def authorship(self) -> str:
+        """What a reader must know if the measuring model did not write the traces, or else nothing."""
+        if not is_scored(self.manifest):
+            return ""
+        writers = {plain_name(Path(name).name) for name in self.traces["written_by"].unique() if name}
+        others = sorted(name for name in writers if name.casefold() != self.model.casefold())
+        meaning = f"the measurements show how {self.model} reads that text, and not how it was written."
+        if others:
+            listed = ", ".join(others[:3]) + (f" and {len(others) - 3} more" if others[3:] else "")
+            return f"The scoring model is not the one that wrote these traces ({listed}): {meaning}"
+        return "" if writers else f"The file does not say who wrote it. If another model did, {meaning}"
+
+    def extra(self, table: str) -> pd.DataFrame | None:
+        """This run's rows of a table that not every run has, such as `study`."""
+        folder = RunFolder(self.path)
+        if not folder.file(table).exists():
+            return None
+        rows = folder.table(table).to_pandas()
+        return rows[rows["id"].isin(self.traces["id"])].reset_index(drop=True)
+
+    @property
     def pooled(self) -> pd.DataFrame:
         if not (self.path / "pooled.parquet").exists():
             raise SareError(f"{self.path} has no pooled states. ensure_run() restores them from the dataset.")
         return pd.read_parquet(self.path / "pooled.parquet", filters=[("id", "in", list(self.traces["id"]))])
 
 
+def is_scored(manifest: Mapping[str, Any]) -> bool:
+    """Whether the traces came from a file, and not from the run's model."""
+    return "traces_digest" in manifest["generation"]
+
+
 def read_manifest(path: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((path / "manifest.json").read_text(encoding="utf-8"))
         version = manifest["format"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        if version == FORMAT and not {"model", "dataset", "seed"} <= manifest["generation"].keys():
+            raise ValueError("it lacks the model, dataset or seed")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise SareError(f"{path} is not a stored run: cannot read its manifest.json ({error}).") from error
     if version != FORMAT:
         raise SareError(f"{path} has format {version}, and this version reads {FORMAT}. Upgrade sare-utils.")
@@ -71,10 +108,15 @@ def load_run(path: str | Path, n: int | None = None) -> Run:
     unfinished = SareError(f"The run in {path} is unfinished. Run the command that began it again.")
     if not folder.file("traces").exists():
         raise unfinished
-    traces = in_seeded_order(folder.table("traces").to_pandas(), seed).iloc[:n]
+    traces = folder.table("traces").to_pandas()
+    if is_scored(manifest):  # a fair sample, in the file's order
+        traces = in_seeded_order(traces.sort_values("row"), seed).iloc[:n]
+        traces = traces.sort_values("row", ignore_index=True)
+    else:
+        traces = in_seeded_order(traces, seed).iloc[:n]
     if folder.file("problems").exists():
         problems = folder.table("problems").to_pandas()
-        if manifest.get("unfinished"):
+        if manifest.get("unfinished") and not is_scored(manifest):
             # Short traces finish first, so an interrupted run is a fair sample only up to its first gap.
             asked = in_seeded_order(problems.assign(problem_id=problems["id"].str.rpartition("-")[0]), seed)
             problems = problems[problems["id"].isin(asked["id"][asked["id"].isin(traces["id"]).cummin()])]
@@ -96,25 +138,38 @@ def find_runs(folders: Sequence[str | Path]) -> list[Path]:
     """Every run at or under these folders."""
     found = []
     for folder in folders:
-        runs = [file.parent for file in sorted(Path(folder).resolve().rglob("traces.parquet"))]
+        tables = sorted(Path(folder).resolve().rglob("traces.parquet"))
+        runs = [file.parent for file in tables if file.parent.parent.name != "parts"]
         if not runs:
             raise SareError(f"There is no finished run under {folder}. Make one with `sare run`.")
         found += runs
     return list(dict.fromkeys(found))
 
 
+def load_runs(folders: Sequence[str | Path]) -> list[Run]:
+    """Every run under these folders, a model after another, with its datasets in the paper's order."""
+    runs = [load_run(path) for path in find_runs(folders)]
+    models, datasets = [run.model for run in runs], [*(b.title for b in BENCHMARKS.values())]
+    datasets += [run.dataset for run in runs]
+    return sorted(runs, key=lambda run: (models.index(run.model), datasets.index(run.dataset)))
+
+
 @contextmanager
 def replacing(file: Path) -> Iterator[Path]:
     """A path to write, which becomes `file` whole or not at all."""
-    file.parent.mkdir(parents=True, exist_ok=True)
     draft = file.with_name(f".{file.name}.{os.getpid()}.draft")
     try:
+        file.parent.mkdir(parents=True, exist_ok=True)
         yield draft
         with draft.open("rb+") as written:
             os.fsync(written.fileno())
         draft.replace(file)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        raise SareError(f"Cannot write {file}: {cause}. What was saved before is kept.") from error
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
 
 
 def write_json(file: Path, value: object) -> None:
@@ -143,6 +198,12 @@ class RunFolder:
 
     def ids(self, table: str) -> set[str]:
         return {row["id"] for row in self.rows(table, ["id"])}
+
+    def put(self, table: str, rows: pd.DataFrame) -> None:
+        """Write a whole table, in place of any that was there."""
+        with replacing(self.file(table)) as draft:
+            arrow = pa.Table.from_pandas(rows, preserve_index=False).replace_schema_metadata()
+            pq.write_table(arrow, draft, compression="zstd")
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -197,15 +258,18 @@ class RunFolder:
             pq.ParquetWriter(draft, schema, compression="zstd") as writer,
         ):
             for source in sources:
-                earlier = frozenset(seen)
+                added: set[str] = set()
                 with pq.ParquetFile(source) as file:
                     for group in range(file.num_row_groups):
-                        rows = file.read_row_group(group).select(schema.names).cast(schema)
+                        rows = pa.concat_tables(
+                            [schema.empty_table(), file.read_row_group(group)], promote_options="permissive"
+                        )
                         ids = rows["id"].to_pylist()
-                        seen.update(ids)
-                        held.append(rows.filter(pa.array([each not in earlier for each in ids], pa.bool_())))
+                        added.update(ids)
+                        held.append(rows.filter(pa.array([each not in seen for each in ids], pa.bool_())))
                         if sum(piece.nbytes for piece in held) > _ROW_GROUP_BYTES:
                             writer.write_table(pa.concat_tables(held))
                             held = []
+                seen |= added
             if held:
                 writer.write_table(pa.concat_tables(held))

@@ -8,7 +8,7 @@ from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score, average_precision_score, f1_score, roc_auc_score
 
 import sare_utils as sare
-from sare_utils import detection, paper
+from sare_utils import detection, paper, published
 from sare_utils.errors import CannotCompute
 from sare_utils.metrics import Ranking, holm, ranking_metrics
 
@@ -127,7 +127,7 @@ def test_the_threshold_maximises_f1():
     wrong = rng.random(40) < 0.4
     score = wrong + rng.normal(size=40)
     best = max(f1_score(wrong, score >= threshold) for threshold in score)
-    assert f1_score(wrong, score >= detection.best_threshold(wrong, score)) == best
+    assert f1_score(wrong, score >= published.best_threshold(wrong, score)) == best
 
 
 def test_one_class_cannot_be_computed():

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sare_utils import SareError, grade, load_problems, math_judge
-from sare_utils.answers import KINDS, extract_answer, has_final_answer
+from sare_utils.answers import extract_answer, has_final_answer
 from sare_utils.grading import grade_as_published
-from sare_utils.settings import PAPER_DATASETS
+from sare_utils.settings import KINDS, PAPER_DATASETS
 
 FINAL = "The final answer is: "
 

@@ -9,6 +9,7 @@ import torch
 
 import sare_utils as sare
 from sare_utils import engine, generation, hardware
+from sare_utils.engine.jobs import Transcript
 from tests import tiny
 
 QUESTION = pd.DataFrame({"question": ["How many apples?"]})
@@ -202,3 +203,23 @@ def test_a_thinking_trace_of_8000_tokens_is_generated_and_measured():
     with torch.inference_mode():
         loss = torch.nn.functional.cross_entropy(model(ids).logits[0, -8001:-1], ids[0, -8000:])
     assert result.traces["mean_logprob"][0] == pytest.approx(-loss.item(), rel=1e-4)
+
+
+def test_states_sit_at_the_responses_tokens_and_logits_one_before(lm):
+    ids, found = list(range(10, 20)), []
+    engine.read(lm, [Transcript(0, ids[:7], ids[7:])], lambda _, read: found.append(copy.deepcopy(read)))
+    stock = tiny.model("llama")(torch.tensor([ids]), output_hidden_states=True)
+    chosen = stock.logits[0].log_softmax(-1)[[6, 7, 8], ids[7:]]
+    torch.testing.assert_close(found[0].states[:, -1], stock.hidden_states[-1][0, 7:10], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(found[0].confidence[:, 0], chosen, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
+def test_a_huge_vocabularys_logits_are_never_held_for_a_whole_trace(name):
+    model, rows = tiny.model(name, vocab_size=262_144, tie_word_embeddings=False), []
+    model.lm_head.weight.data.zero_()
+    lm = sare.load_model(model, tiny.tokenizer())
+    lm.head.register_forward_hook(lambda module, inputs, logits: rows.append(logits.numel() // 262_144))
+    (trace,) = sare.measure(lm, pd.DataFrame([{"prompt": "q", "response": "7" * 512}])).traces.itertuples()
+    assert trace.n_tokens == 512 and trace.neg_entropy == pytest.approx(-12.4766, abs=1e-3)
+    assert max(rows) <= 128

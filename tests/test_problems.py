@@ -49,7 +49,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(tmp_path, name, content
         ("a.csv", "question,answer\nOf 1,200 eggs?,1200\n", "line 2 has more cells"),
         ("a.csv", 'question,answer\n"Open,1\nNext,2\n', "line 2.*quote"),
         ("a.csv", "question,answer\nOne?,1\nTwo?,\n", "line 3: the answer is missing"),
-        ("a.csv", "text,label\na,b\n", "question or problem. It has: label, text"),
+        ("a.csv", "text,label\na,b\n", "named question. It has: label, text"),
         ("a.csv", "question,answer,Answer\na,1,2\n", "two columns"),
         ("a.csv", "question,answer\nCafé?,1\n".encode("latin-1"), "UTF-8"),
         ("a.csv", "question,answer\n", "no rows"),

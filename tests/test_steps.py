@@ -50,6 +50,13 @@ def test_splitting(text, expected):
     assert [step.text.strip() for step in split_steps(text)] == expected
 
 
+def test_markdown_headers_start_at_their_marks():
+    text = "**Step 1:** Add 2 and 3.\n\n**Step 2:** As in Step 1: it is 5."
+    assert [step.start for step in split_steps(text)] == [0, text.index("**Step 2")]
+    text = "## Step 1: Halve it\n\\[\nx = 4\n\\]\n\n## Step 2: Done\nThe final answer is: $\\boxed{4}$"
+    assert [step.start for step in split_steps(text)] == [0, text.index("## Step 2")]
+
+
 def test_a_forced_mode_is_obeyed():
     assert len(split_steps("Step 1: a\nb\n\nc", "lines")) == 3
     assert len(split_steps("Step 1: a\nb\n\nc", "paragraphs")) == 2

@@ -1,0 +1,1 @@
+def recorded_scores(run, runs, analysis): return None
