@@ -297,6 +297,19 @@ page.say(
     f"against {studied['norm_ratio'].median():.1f} in a typical step."
 )
 
+# %% tags=["hide-input"]
+towering = studied["norm_ratio"] > 10
+if 0 < towering.sum() < len(studied):
+    energies, errors = (
+        values.groupby(towering).median() for values in (studied["energy"], error)
+    )
+    page.say(
+        f"In {towering.sum()} of these steps, one token's state is over ten times the median one at some layer. "
+        "Such a token fills the Gram matrix, so the layers where it swells and shrinks each look like a great change. "
+        f"Those steps have a median energy of {energies[True]:.2f} and error of {errors[True]:.2%}, "
+        f"against {energies[False]:.2f} and {errors[False]:.2%} for the rest."
+    )
+
 # %% [markdown]
 # ## The paper's two economies
 #

@@ -13,7 +13,7 @@ from sare_utils.errors import CannotCompute
 from sare_utils.features import energy_features, state_features
 from sare_utils.metrics import Ranking, require_both_classes
 from sare_utils.settings import Analysis
-from sare_utils.states import States, fit_states, spectra_of
+from sare_utils.states import fit_states, spectra_of
 
 # Each baseline's column, and the sign that makes higher mean wrong.
 BASELINES = {
@@ -39,19 +39,23 @@ class Cases:
     """The traces that a detector is judged on, and their steps.
 
     A trace with no final answer is wrong by rule and often the longest, so it is left out unless
-    `every_trace` is set. So is one with no measured step.
+    `every_trace` is set. So is one with no measured step. With no `grader`, every measured trace is in.
     """
 
     def __init__(
-        self, traces: pd.DataFrame, steps: pd.DataFrame, grader: str = "correct", every_trace: bool = False
+        self,
+        traces: pd.DataFrame,
+        steps: pd.DataFrame,
+        grader: str | None = "correct",
+        every_trace: bool = False,
     ) -> None:
         steps = steps[steps["energy"].notna()]
-        usable = traces[grader].notna() & traces["mean_logprob"].notna()
-        if not every_trace:
-            usable &= traces["id"].isin(steps["id"]) & traces.get("parsed", True)
+        usable = traces["mean_logprob"].notna() & (every_trace | traces["id"].isin(steps["id"]))
+        if grader:
+            usable &= traces[grader].notna() & (every_trace | traces.get("parsed", True))
         self.traces = traces[usable].reset_index(drop=True)
         self.steps = self.traces[["id"]].merge(steps.sort_values("step"), on="id")
-        self.wrong = ~self.traces[grader].to_numpy(bool)
+        self.wrong = ~self.traces[grader].to_numpy(bool) if grader else np.empty(0, bool)
         self.groups = self.traces.get("problem_id", self.traces["id"]).to_numpy()
         self._owner = pd.Index(self.traces["id"]).get_indexer(self.steps["id"])
         self._spectra = spectra_of(self.steps)
@@ -66,13 +70,8 @@ class Cases:
 
     def state_features(self, k: int, fit_on: np.ndarray | None = None) -> np.ndarray:
         """With the states fitted on the steps of the traces `fit_on`, or of all."""
-        return self.features_in(self.states(k, fit_on))
-
-    def states(self, k: int, fit_on: np.ndarray | None = None) -> States:
         seen = slice(None) if fit_on is None else np.isin(self._owner, fit_on)
-        return fit_states(self._spectra[seen], self.steps["step"].to_numpy(int)[seen], k)
-
-    def features_in(self, states: States) -> np.ndarray:
+        states = fit_states(self._spectra[seen], self.steps["step"].to_numpy(int)[seen], k)
         return np.array([state_features(own.tolist()) for own in self.by_trace(states.assign(self._spectra))])
 
     def baselines(self) -> dict[str, np.ndarray]:

@@ -206,11 +206,11 @@ def _fill(
 ) -> None:  # fmt: skip
     wanted, generation = set(sample.rows[sample.key]), manifest["generation"]
     if wanted <= set(_complete(folder, sample.key).values()):
-        return None
+        return
     with folder.writing():
         complete = _complete(folder, sample.key)
         if not (missing := wanted - set(complete.values())):
-            return None
+            return
         lm = load(generation["dtype"], generation["revision"])
         from sare_utils.recording import Recorder
 

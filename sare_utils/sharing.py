@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sare_utils.errors import SareError
-from sare_utils.rivals import recorded_scores
+from sare_utils.rivals import learned_scores
 from sare_utils.settings import Analysis
 from sare_utils.store import Run, RunFolder, write_json
 
@@ -13,14 +13,14 @@ _SHARED = ("traces", "steps", "study", "example")
 
 def share(runs: Sequence[Run], folder: Path, analysis: Analysis) -> None:
     """What needs the pooled states is computed now, and goes along as out-of-fold scores."""
-    for run in runs:
+    if any(run.path.parents[1] == folder for run in runs):
+        raise SareError(f"{folder} holds the runs themselves. Share them to another folder.")
+    for run, scores in zip(runs, learned_scores(runs, analysis), strict=True):
         source, copy = RunFolder(run.path), RunFolder(folder / run.path.parent.name / run.path.name)
-        if copy.path.resolve() == source.path.resolve():
-            raise SareError(f"{folder} holds the runs themselves. Share them to another folder.")
         for table in _SHARED:
             if (rows := run.extra(table)) is not None:
                 copy.put(table, rows)
-        if (scores := recorded_scores(run, runs, analysis)) is not None:
+        if scores is not None:
             copy.put("scores", scores)
         part = len(run.traces) / len(source.ids("traces"))
         seconds = {"seconds": round(run.manifest.get("seconds", 0) * part, 2), "unfinished": False}

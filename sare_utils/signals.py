@@ -6,6 +6,11 @@ import pandas as pd
 from sare_utils.columns import CONFIDENCE_COLUMNS
 from sare_utils.detection import Cases
 
+SARE = "SARE's features"
+GEOMETRY = (SARE, "energy beside length", "depth profile")
+PLAIN = ("length", "confidence")
+MEAN_STATES = ("mean state, middle", "mean state, late")
+LAST_STATES = ("last step's state, middle", "last step's state, late")
 _CONFIDENCES = [name for name in CONFIDENCE_COLUMNS if name != "neg_perplexity"]  # it repeats another
 
 

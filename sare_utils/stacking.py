@@ -10,7 +10,11 @@ from sklearn.model_selection import cross_val_predict
 from sklearn.preprocessing import StandardScaler
 
 from sare_utils.detection import Splits
+from sare_utils.signals import LAST_STATES, PLAIN
 
+# Of the stacks in `rivals.STACKS`, this one did best with SmolLM2-1.7B on GSM8K and CSQA.
+DESIGN = (*PLAIN, *LAST_STATES)
+INNER_FOLDS = 5
 PENALTIES = np.array([1e1, 1e2, 1e3, 1e4, 1e5])
 _REACH = 6  # standard deviations, past which one odd trace would decide a score
 

@@ -55,6 +55,12 @@ class Run:
         return self.label.partition(" on ")[2]
 
     @property
+    def measured_by(self) -> tuple[str, str, str]:
+        """The model's full name, its revision, and the step mode."""
+        made = self.manifest["generation"]
+        return made["model"], made["revision"], self.manifest["measurement"]["steps"]
+
+    @property
     def authorship(self) -> str:
         """What a reader must know if the measuring model did not write the traces, or else nothing."""
         if not is_scored(self.manifest):

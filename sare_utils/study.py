@@ -68,9 +68,7 @@ class _StudyMeter(Meter):
             norms = states.float().norm(dim=-1)  # (tokens, L)
             towering = (norms.amax(0) / norms.median(0).values).max().item()
             sizes = {"width": self.lm.width, "parameters": self.lm.n_parameters}
-            self.extras.append(
-                place | sizes | economies(states) | {"norm_ratio": towering}
-            )
+            self.extras.append(place | sizes | economies(states) | {"norm_ratio": towering})
             # About twenty tokens make a Gram matrix that can be read.
             if (distance := abs(len(states) - 20)) < self.example_distance:
                 self.example_distance, said = distance, text[span.start : span.end]

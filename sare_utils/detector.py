@@ -1,0 +1,140 @@
+"""A fitted detector of wrong answers, and its file."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sare_utils.detection import Cases, stratified_splits
+from sare_utils.errors import SareError
+from sare_utils.metrics import FEW, require_both_classes
+from sare_utils.problems import digest
+from sare_utils.signals import signals
+from sare_utils.stacking import DESIGN, INNER_FOLDS, Linear, Stack, fit_expert, fit_stack
+from sare_utils.states import States, fit_states, spectra_of
+from sare_utils.store import Run, write_json
+
+FORMAT = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Detector:
+    model: str
+    revision: str
+    steps: str  # the step mode
+    trained_on: dict[str, int]  # graded traces of each run
+    states: States
+    stack: Stack
+
+    def __repr__(self) -> str:
+        return f"Detector({digest(self._as_data())[:8]}, fitted on {sum(self.trained_on.values())} traces)"
+
+    def p_wrong(self, run: Run) -> pd.Series:
+        """Each trace's chance of being wrong, by id. NaN for one with no measured step. No label is read."""
+        self.require_made_for(*run.measured_by)
+        cases, chances = Cases(run.traces, run.steps, grader=None), np.empty(0)
+        if len(cases.traces):
+            chances = self.stack.p_wrong(signals(cases, run.pooled))
+        return pd.Series(chances, cases.traces["id"], name="p_wrong").reindex(run.traces["id"])
+
+    def with_states(self, run: Run) -> pd.DataFrame:
+        """The run's measured steps, each with its `state` among those of the training traces."""
+        self.require_made_for(*run.measured_by)
+        steps = run.steps.dropna(subset="energy")
+        return steps.assign(state=self.states.assign(spectra_of(steps)) if len(steps) else 0)
+
+    def require_made_for(self, model: str, revision: str | None, steps: str) -> None:
+        """A revision of None is one that is not known yet."""
+        made = {"model": self.model, "revision": self.revision, "step mode": self.steps}
+        for (what, own), given in zip(made.items(), (model, revision, steps), strict=True):
+            if given not in (own, None):
+                raise SareError(
+                    f"This detector was made for the {what} {own}, not {given}. "
+                    f"Score with that {what}, or make another detector with `sare fit`."
+                )
+
+    def save(self, file: str | Path) -> None:
+        """As JSON. It replaces an earlier detector, and no other file."""
+        path = Path(file).expanduser()
+        if path.is_dir() or (path.exists() and path.stat().st_size and not _is_detector(path)):
+            raise SareError(f"{file} exists, and is not a detector. Choose another name.")
+        write_json(path, self._as_data())
+
+    def _as_data(self) -> dict[str, Any]:
+        experts = {
+            name: {field: np.asarray(value).tolist() for field, value in expert._asdict().items()}
+            for name, expert in self.stack.experts.items()
+        }
+        return {
+            "detector_format": FORMAT,
+            **{name: getattr(self, name) for name in ("model", "revision", "steps", "trained_on")},
+            "centroids": self.states.centres.tolist(),
+            "calibration": {
+                "weights": dict(zip(experts, self.stack.weights.tolist(), strict=True)),
+                "intercept": self.stack.intercept,
+            },
+            "experts": experts,
+        }
+
+
+def _is_detector(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b'"detector_format"' in file.read(100)
+
+
+def fit_detector(runs: Run | Sequence[Run], k: int = 7) -> Detector:
+    """Fit on the graded traces of some runs of one model. `k` is the number of states."""
+    runs = [runs] if isinstance(runs, Run) else runs
+    made = {run.measured_by for run in runs}
+    if len(made) != 1:
+        found = "; ".join(
+            f"{model} at {revision[:8]}, steps {steps}" for model, revision, steps in sorted(made)
+        )
+        raise SareError(f"A detector is for one model and one step mode. These runs have: {found or 'none'}.")
+    graded = [(run, cases) for run in runs if len((cases := Cases(run.traces, run.steps)).traces)]
+    wrong = np.concatenate([np.empty(0, bool), *(cases.wrong for _, cases in graded)])
+    try:
+        require_both_classes(wrong, FEW)
+    except SareError as reason:
+        raise type(reason)(f"Cannot fit a detector: {reason}.") from reason
+    steps = pd.concat([cases.steps for _, cases in graded])
+    states = fit_states(spectra_of(steps), steps["step"].to_numpy(int), k)
+    parts = [signals(cases, run.pooled) for run, cases in graded]
+    inner = stratified_splits(wrong, np.concatenate([cases.groups for _, cases in graded]), INNER_FOLDS)
+    experts = {name: fit_expert(np.vstack([part[name] for part in parts]), wrong, inner) for name in DESIGN}
+    trained_on = {run.path.name: len(cases.wrong) for run, cases in graded}
+    return Detector(*made.pop(), trained_on, states, fit_stack(experts, wrong, DESIGN))
+
+
+def load_detector(file: str | Path) -> Detector:
+    try:
+        data = json.loads(Path(file).expanduser().read_text(encoding="utf-8"))
+        version = data["detector_format"]
+        if version == FORMAT:
+            return _from_data(data)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise SareError(f"{file} is not a detector from `sare fit`, or is damaged ({error!r}).") from error
+    raise SareError(f"{file} has format {version}, and this version reads {FORMAT}. Upgrade sare-utils.")
+
+
+def _from_data(data: dict[str, Any]) -> Detector:
+    def numbers(value: Any) -> np.ndarray:
+        return np.asarray_chkfinite(value, float)
+
+    experts = {
+        name: Linear(
+            *numbers([fields["mean"], fields["scale"], fields["weights"]]),
+            float(numbers(fields["intercept"])),
+        )
+        for name, fields in data["experts"].items()
+    }
+    if set(experts) != set(DESIGN):
+        raise ValueError(f"its experts are {', '.join(experts)}")
+    weights = numbers([data["calibration"]["weights"][name] for name in experts])
+    stack = Stack(experts, weights, float(numbers(data["calibration"]["intercept"])))
+    states = States(numbers(data["centroids"]))
+    return Detector(data["model"], data["revision"], data["steps"], dict(data["trained_on"]), states, stack)
