@@ -43,6 +43,8 @@ folds = 5
 repeats = 3
 
 # %% tags=["hide-input"]
+from collections import Counter
+
 import numpy as np
 
 from sare_utils import claims, paper, plots
@@ -88,11 +90,17 @@ page.figure(
 # %% [markdown]
 # The paper then sorts steps into a few *states*, and predicts wrong answers from a trace's energies and states.
 #
-# ## Does it hold? Re-run on the models above
+# ## Does it hold on these models?
 
 # %% tags=["hide-input"]
 evidence = [claims.Evidence(run, page.analysis) for run in page.runs.values()]
 verdicts = {claim: claims.judge(claim, evidence) for claim in claims.claims()}
+
+tally = Counter(verdict.word for verdict in verdicts.values()).most_common()
+page.say(
+    f"We re-ran {len(verdicts)} claims, each against a control and by a rule stated below. "
+    f"The verdicts: {in_words(f'*{word.lower()}* for {n}' for word, n in tally)}."
+)
 
 rows = ["| Claim | The paper | Ours | Control | Verdict |", "|---|---|---|---|---|"]
 for claim, verdict in verdicts.items():
@@ -114,7 +122,8 @@ page.say_sources()
 # %% [markdown]
 # ## Recomputed from the paper's own tables
 #
-# These need no model of ours. They follow from the numbers that the paper prints.
+# These need no model of ours. They follow from the numbers that the paper prints, where a *cell* is one model on one dataset.
+# F1 and AUPRC are its two scores for finding wrong answers.
 
 # %% tags=["hide-input"]
 page.say("\n".join(f"- {sentence}" for sentence in paper.observations().values()))
@@ -144,7 +153,7 @@ page.say("\n".join(f"- {sentence}" for sentence in paper.observations().values()
 # %% tags=["hide-input"]
 lines = []
 for claim, verdict in verdicts.items():
-    line = f"- **{claim.title}.** The rule: {claim.statistic} {claim.rule}."
+    line = f"- **{claim.title}.** We measure {claim.statistic}. It must {claim.rule}."
     if verdict.beyond_length:
         line += f" With length taken out it is {verdict.beyond_length}."
     if verdict.runs:

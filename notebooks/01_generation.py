@@ -42,10 +42,9 @@ out = None  # (output/)
 stored = None  # folders of stored runs, to read in place of all the above
 
 # %% tags=["hide-input"]
-import pandas as pd
-
 import sare_utils as sare
 from sare_utils import paper, plots
+from sare_utils.answers import final_line
 from sare_utils.chapter import Chapter, in_words, span
 from sare_utils.metrics import FEW
 from sare_utils.store import is_scored
@@ -93,6 +92,10 @@ assert len(found) == 2
 # %% tags=["hide-input"]
 for trace_id in first_run.traces.drop_duplicates("correct")["id"]:
     page.trace(first_run, trace_id)
+if "question" not in first_run.traces:
+    page.say(
+        "The questions are not shown, because a shared run leaves out the benchmarks' text."
+    )
 
 # %% [markdown]
 # ## Does the model keep to the format?
@@ -107,7 +110,7 @@ def compliance(run):
     return {
         "% at the first try": 100
         * (traces["parsed"] & (traces["attempts"] == 1)).mean(),
-        "attempts, mean": traces["attempts"].mean(),
+        "retries": (traces["attempts"] - 1).sum(),
         "never complied": (~traces["parsed"]).sum(),
         "cut off": (traces["finish_reason"] != "stop").sum(),
         "% with step headers": 100 * (traces["step_mode"] == "headers").mean(),
@@ -153,14 +156,18 @@ def disputed(run):
     return traces[traces["correct"] != traces["correct_paper"]]
 
 
+def first_answer(rows):
+    return (final_line(rows["response"].iloc[0]) or "")[:50] if len(rows) else ""
+
+
 def disputes(run):
     rows = disputed(run)
     ours, theirs = rows[rows["correct"].eq(True)], rows[rows["correct"].eq(False)]
     return {
         "right by ours alone": len(ours),
-        "such as": "".join(ours["answer"].head(1))[:50] or "none",
+        "such as": first_answer(ours),
         "right by the paper's alone": len(theirs),
-        "for example": "".join(theirs["answer"].head(1))[:50] or "none",
+        "for example": first_answer(theirs),
     }
 
 
@@ -233,12 +240,14 @@ page.figure(
 # %% tags=["hide-input"]
 def coverage(run):
     traces = run.traces
-    reasons = pd.Series(traces["unmeasured"][traces["unmeasured"] != ""]).value_counts()
+    reasons = traces["unmeasured"][traces["unmeasured"] != ""].value_counts()
     return {
         "steps": len(run.steps),
         "tokens in no step": traces["unassigned_tokens"].sum(),
         "steps with no energy": traces["undefined_steps"].sum(),
-        "traces not measured": in_words(f"{n} ({why})" for why, n in reasons.items()),
+        "traces not measured": in_words(f"{n} ({why})" for why, n in reasons.items())
+        if len(reasons)
+        else 0,
     }
 
 

@@ -173,15 +173,15 @@ guesses = page.each(guessed_right, clustered)
 page.table(
     "state_guesses",
     {
-        label: {f"from {clue}": summarise(draws) for clue, draws in row.items()}
+        label: {clue: summarise(draws) for clue, draws in row.items()}
         | {
-            "Spearman with tokens": spearman(
-                *clustered[label][["state", "tokens_so_far"]].T.values
+            "Spearman of state and count": spearman(
+                clustered[label]["state"], clustered[label]["tokens_so_far"]
             )
         }
         for label, row in guesses.items()
     },
-    "The share of steps whose state is guessed right, with 95% intervals.",
+    "The share of steps whose state is guessed right from each clue, or by always naming the commonest, with 95% intervals.",
 )
 if guesses:
     lead = summarise(
@@ -192,9 +192,7 @@ if guesses:
         reading = "So a state says more about how far a trace has come than about what its step says."
     elif lead.high < 0:
         reading = "So a state says more about its step's content than about its place, as the paper holds."
-    page.say(
-        f"On average, the count's share less that of the words is {lead}. {reading}"
-    )
+    page.say(f"On average, the count's lead over the words is {lead}. {reading}")
 
 # %% [markdown]
 # ## Moving between states
@@ -236,7 +234,7 @@ for label, table in clustered.items():
     )
 
 # %% [markdown]
-# A model that returned to an earlier kind of reasoning, say to check its work, would move backward.
+# A model that returned to an earlier kind of reasoning, say to check its work, would move backward. A spectrum that only grows leaves little room for that.
 
 
 # %% tags=["hide-input"]

@@ -58,7 +58,7 @@ page.say_sources()
 # ## Figures 1 to 3
 #
 # On the left is the energy of each state. On the right, the same steps are split by whether their trace ended on the right answer.
-# Steps with far more energy than the rest lie above the frame, and count in every statistic.
+# Any steps with far more energy than the rest lie above the frame, and count in every statistic.
 
 
 # %%
@@ -75,7 +75,8 @@ for label in sorted(clustered, key=lambda label: paper.FIGURE_OF.get(label, 4)):
         f"figure_{number}" if number else f"figures_1_to_3-{label}",
         plots.energy_by_state,
         clustered[label],
-        f"Figure {number}, on our model." if number else f"The same for {label}.",
+        (f"Figure {number}, re-run. " if number else "")
+        + f"Energy by state on {label}: all steps, and by answer. Dashed lines are quartiles.",
         title=page.runs[label].label,
     )
 
@@ -122,7 +123,8 @@ if shares:
     page.say(
         f"The states account for {raw} of the variance in energy, and {net} once length is out. "
         "The paper expects the first and last states to hold the extremes: "
-        f"they hold {sum(ends)} of these {len(ends)}."
+        f"they hold {sum(ends)} of these {len(ends)}. Chance would give them about "
+        f"{2 * sum(map(effects.extremes_by_chance, clustered.values())):.0f}, since a small state's mean strays furthest."
     )
 
 # %% [markdown]

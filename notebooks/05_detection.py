@@ -94,7 +94,7 @@ page.table(
 )
 if f1:
     leads = [row["SARE + count"] - row[DUMMY] for row in f1.values()]
-    page.say(f"SARE's F1 less the dummy's is {span(leads, '+.3f')}.")
+    page.say(f"SARE's lead over the dummy is {span(leads, '+.3f')}.")
 
 # %% [markdown]
 # The dummy misses nothing, and its precision is the error rate $e$. So its F1 is
@@ -245,7 +245,7 @@ page.figure(
     "coefficients",
     plots.coefficients,
     page.each(weights, {label: cases[label] for label in rankings}),
-    "The detector's coefficients. Orange points to a wrong answer, and purple to a right one.",
+    "The detector's coefficients. Orange points to a wrong answer, and blue to a right one.",
 )
 
 # %% [markdown]

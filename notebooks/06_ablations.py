@@ -235,11 +235,11 @@ if counted:
     default = summarise(mean_draws(r.draws("default") for r in counted.values()))
     page.say(
         f"The default's mean AUROC is {default}. "
-        f"The variants that clearly move it, after Holm's correction: {in_words(clear)}."
+        f"The variants that clearly move it, after Holm's correction: {in_words(clear, 'none')}."
     )
 
 # %% [markdown]
-# The best of many variants will flatter the method by luck alone. Read this as a map of what matters, and test any favourite on new traces.
+# The intervals leave out the noise of refitting, and the best of many variants will flatter the method by luck alone. Read this as a map of what matters, and test any favourite on new traces.
 #
 # ## Which traces, and which grader?
 #
@@ -270,6 +270,11 @@ page.table(
     page.each(selections, {label: label for label in rankings}),
     "SARE's AUROC on each choice of cases, with 95% intervals.",
 )
+traces = pd.concat([run.traces.dropna(subset="correct") for run in page.runs.values()])
+page.say(
+    f"Of {len(traces):,} graded traces, the graders differ on {(traces['correct'] != traces['correct_paper']).sum()}, "
+    f"and {(~traces['parsed']).sum()} have no final answer."
+)
 
 # %% [markdown]
 # ## bfloat16 against float32
@@ -289,25 +294,20 @@ page.figure(
     studied,
     "Each dot is a step. Far to the right, one token's state dwarfs the others.",
 )
-worst = studied.loc[error.idxmax()]
 page.say(
-    f"The error is {error.median():.2%} at the median and {error.max():.1%} at worst. "
-    f"The two rank the steps with a Spearman correlation of {spearman(studied['energy'], studied['energy_bfloat16']):.3f}. "
-    f"In the worst step, the longest state is {worst['norm_ratio']:.1f} times the median one, "
-    f"against {studied['norm_ratio'].median():.1f} in a typical step."
+    f"The error is {error.median():.2%} at the median and {error.max():.1%} at worst. The two precisions rank the steps "
+    f"with a Spearman correlation of {spearman(studied['energy'], studied['energy_bfloat16']):.3f}."
 )
-
-# %% tags=["hide-input"]
-towering = studied["norm_ratio"] > 10
-if 0 < towering.sum() < len(studied):
+towering = studied["norm_ratio"] > 2 * studied["norm_ratio"].median()
+if towering.any():
     energies, errors = (
-        values.groupby(towering).median() for values in (studied["energy"], error)
+        v.groupby(towering).median() for v in (studied["energy"], error)
     )
     page.say(
-        f"In {towering.sum()} of these steps, one token's state is over ten times the median one at some layer. "
+        f"In {towering.sum()} of the steps, one token's state stands out over twice as far as usual. "
         "Such a token fills the Gram matrix, so the layers where it swells and shrinks each look like a great change. "
-        f"Those steps have a median energy of {energies[True]:.2f} and error of {errors[True]:.2%}, "
-        f"against {energies[False]:.2f} and {errors[False]:.2%} for the rest."
+        f"There, median energy is {energies[True]:.2f} and median error {errors[True]:.2%}, "
+        f"against {energies[False]:.2f} and {errors[False]:.2%} in the rest."
     )
 
 # %% [markdown]

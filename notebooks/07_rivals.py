@@ -164,14 +164,14 @@ page.table(
 # %% tags=["hide-input"]
 for group, members in groups.items():
     best = max(needs.keys() - {OURS}, key=lambda name: means[group][name].value)
-    lines = [f"On the **{group}**, our AUROC less that of:", ""]
+    lines = [f"On the **{group}**, our lead in AUROC:", ""]
     for rival, aim in ((PUBLISHED, 0.10), (best, 0.03)):
         lead = summarise(mean_auroc(members, OURS) - mean_auroc(members, rival))
         reading = (
             f" That {'meets' if lead.value >= aim else 'misses'} the aim of {aim:.2f}."
         )
         lines.append(
-            f"- {rival}{', the best rival,' * (aim < 0.1)} is {lead.text(3)}."
+            f"- Over *{rival}*{', the best rival,' * (aim < 0.1)} it is {lead.text(3)}."
             + reading * group.startswith("untouched")
         )
     page.say("\n".join(lines))

@@ -133,7 +133,7 @@ def _execute_all(planned: list[_Page], pages: Path, parameters: dict[str, Any]) 
     log.info("Executing %d notebooks", len(planned))
     # The kernel of this environment, and a thread each, since they run side by side.
     environment = {"JUPYTER_PREFER_ENV_PATH": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    longest_first = sorted(planned[::-1], key=lambda page: page.model is not None)
+    longest_first = sorted(planned, key=lambda page: (page.model is None, page.name), reverse=True)
     with patch.dict(os.environ, environment), ThreadPoolExecutor(os.cpu_count()) as pool:
         jobs = {page.name: pool.submit(_execute, page, pages, parameters) for page in longest_first}
         try:

@@ -6,7 +6,7 @@ import difflib
 import re
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, replace
 from html import escape
 from itertools import pairwise
@@ -92,10 +92,12 @@ class Chapter:
 
     def studied(self, table: str) -> tuple[Run, pd.DataFrame]:
         """A table that needs the live model: this page's if a run has it, or else a recorded one."""
-        runs = list(self.runs.values())
-        if not any((run.path / f"{table}.parquet").exists() for run in runs):
-            runs = []
-        for run in runs or sorted(load_runs([RECORDED]), key=lambda run: run.model not in self.models):
+
+        def candidates() -> Iterator[Run]:
+            yield from self.runs.values()
+            yield from sorted(load_runs([RECORDED]), key=lambda run: run.model not in self.models)
+
+        for run in candidates():
             if (rows := run.extra(table)) is not None and len(rows):
                 return run, rows
         raise SareError(f"No run has the table {table}. Set the parameter study, to 32 or so, to make it.")
@@ -159,17 +161,19 @@ class Chapter:
         return self.analysis.layer_span(run.manifest["n_layers"])[0]
 
 
-def in_words(items: Iterable[str]) -> str:
-    """`a, b and c`, or `none`."""
-    *rest, last = [*items] or ["none"]
+def in_words(items: Iterable[str], none: str = "no run") -> str:
+    """`a, b and c`."""
+    *rest, last = [*items] or [none]
     return f"{', '.join(rest)} and {last}" if rest else last
 
 
 def span(values: Iterable[float], form: str = ".2f") -> str:
     """The least and the greatest, as text for a sentence."""
     known = [value for value in values if np.isfinite(value)]
-    ends = dict.fromkeys(f"{end:z{form}}" for end in (min(known), max(known))) if known else ["undefined"]
-    return " to ".join(ends)
+    if not known:
+        return "undefined"
+    form = form.replace(".", "z.")  # no minus sign on a zero
+    return " to ".join(dict.fromkeys(format(end, form) for end in (min(known), max(known))))
 
 
 def _open(parameters: Mapping[str, Any], out: Path, leads: bool) -> list[Run]:

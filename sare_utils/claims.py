@@ -65,7 +65,7 @@ class Evidence:
     def extremes(self) -> Finding:
         if self.analysis.K < 3:
             raise CannotCompute("it needs three states")
-        return self._both_ways(effects.extremes_at_the_ends, 2 / self.analysis.K)
+        return self._both_ways(effects.extremes_at_the_ends, effects.extremes_by_chance(self.steps))
 
     @cached_property
     def low_endings(self) -> Finding:
@@ -137,7 +137,7 @@ class Claim(NamedTuple):
     statistic: str
     control: str
     test: Test
-    rule: str = "is above the control"
+    rule: str = "be above the control"
     excess: Callable[[np.ndarray, np.ndarray], np.ndarray] = np.subtract  # above 0 where the claim holds
 
 
@@ -159,15 +159,17 @@ def claims() -> list[Claim]:
     shown = "Figures 1 to 3, with no number"
     return [
         Claim(
-            "Energy differs between states", "04_profiles", shown,
-            "Share of variance", "the share of energy's variance that lies between states", "random states",
-            _mean_over_runs("non_uniform"), "is over 0.06 above the control, a medium effect by convention",
+            "Energy is highly non-uniform across states", "04_profiles", shown,
+            "Share of variance", "the share of energy's variance that lies between states",
+            "random states; the bar is 0.06 higher",
+            _mean_over_runs("non_uniform"), "be over 0.06 above the control, a medium effect by convention",
             lambda ours, control: ours - control - 0.06,
         ),
         Claim(
             "Finding 1: the first and last states hold the extremes", "04_profiles", shown,
-            "Share of extremes", "how often the highest or lowest mean energy is the first or last state's",
-            "chance", _mean_over_runs("extremes"),
+            "Share of extremes",
+            "how often the highest or lowest mean energy falls in the first or last state",
+            "shuffled energies", _mean_over_runs("extremes"),
         ),
         Claim(
             "Finding 2: wrong answers end on less energy", "04_profiles", shown,
@@ -182,22 +184,23 @@ def claims() -> list[Claim]:
         ),
         Claim(
             "States are semantic roles", "03_states", "Examples, with no number",
-            "Told by words", "how often a step's words tell its state", "tokens so far", _mean_over_runs("roles"),
+            "Told by words", "how often a step's words tell its state", "tokens so far",
+            _mean_over_runs("roles"),
         ),
         Claim(
             "SARE matches or beats confidence", "05_detection", f"By F1, in {matched} of {len(f1)} cells",
             "AUROC", "the AUROC of SARE with the token count", "confidence scores",
-            _mean_over_runs("against_baselines"), "is no more than 0.02 below the mean of the four scores",
+            _mean_over_runs("against_baselines"), "be no more than 0.02 below the mean of the four scores",
             lambda ours, control: ours - control + 0.02,
         ),
         Claim(
-            "The token count adds to SARE", "06_ablations", f"Mean F1 changes by {gain:+.3f}",
+            "The token count adds to SARE", "06_ablations", f"Mean F1 changes by {gain:z.3f}",
             "AUROC", "the AUROC of SARE with the token count", "SARE alone", _mean_over_runs("count_gain"),
         ),
         Claim(
             "Confidence scores zero on StrategyQA", "05_detection", f"F1 of {zero:.3f}",
             "F1", "the four confidence scores' mean F1, by the paper's protocol", "flag everything",
-            _mean_over_runs("zeros"), "is under 0.05", lambda ours, control: 0.05 - ours,
+            _mean_over_runs("zeros"), "be under 0.05", lambda ours, control: 0.05 - ours,
         ),
     ]  # fmt: skip
 

@@ -1,5 +1,6 @@
 """Predict wrong answers from a trace's features, under cross-validation."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -61,7 +62,8 @@ class Cases:
         self._spectra = spectra_of(self.steps)
 
     def by_trace(self, values: np.ndarray) -> list[np.ndarray]:
-        return np.split(values, np.searchsorted(self._owner, np.arange(1, len(self.traces))))
+        edges = np.searchsorted(self._owner, np.arange(len(self.traces) + 1)).tolist()
+        return [values[start:end] for start, end in pairwise(edges)]
 
     def energy_features(self, energy: pd.Series | None = None) -> np.ndarray:
         """From the steps' energies, or from another value for each step."""
@@ -72,7 +74,8 @@ class Cases:
         """With the states fitted on the steps of the traces `fit_on`, or of all."""
         seen = slice(None) if fit_on is None else np.isin(self._owner, fit_on)
         states = fit_states(self._spectra[seen], self.steps["step"].to_numpy(int)[seen], k)
-        return np.array([state_features(own.tolist()) for own in self.by_trace(states.assign(self._spectra))])
+        paths = self.by_trace(states.assign(self._spectra))
+        return np.array([state_features(tuple(path.tolist())) for path in paths])
 
     def baselines(self) -> dict[str, np.ndarray]:
         return {

@@ -67,7 +67,21 @@ def share_between_states(steps: pd.DataFrame, column: str = "energy") -> np.ndar
 def extremes_at_the_ends(steps: pd.DataFrame, column: str = "energy") -> np.ndarray:
     """Of the highest and the lowest mean energy, the share that belongs to the first or the last state."""
     means, counts = _state_means(steps, column)
-    means = np.where(counts > 0, means, np.nan)
+    return _share_at_the_ends(np.where(counts > 0, means, np.nan))
+
+
+def extremes_by_chance(steps: pd.DataFrame, shifts: int = 200) -> float:
+    """The same share, when the energies are moved along to other steps.
+
+    It is more than 2 / K, because the last state is small, and a small group's mean strays furthest.
+    """
+    state, energy = pd.factorize(steps["state"], sort=True)[0], steps["energy"].to_numpy()
+    offsets = np.random.default_rng(0).integers(1, len(steps), shifts)
+    means = np.array([np.bincount(state, np.roll(energy, offset)) for offset in offsets]) / np.bincount(state)
+    return float(_share_at_the_ends(means.T).mean())
+
+
+def _share_at_the_ends(means: np.ndarray) -> np.ndarray:
     return np.isin([np.nanargmin(means, 0), np.nanargmax(means, 0)], [0, len(means) - 1]).mean(0)
 
 

@@ -11,7 +11,7 @@ from sare_utils.roles import nested
 from sare_utils.settings import KINDS
 
 _LOOKS_NUMERIC = re.compile(r"[-\u2212$€£(\s]*\.?\d+(?:[ .,/'\xa0]\d+)*(?:[eE][+-]?\d+)?[-\s%$€£)]*")
-_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]?")
+_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]?|(?i:nan|n/a|-?inf)")
 
 
 def gold_fields(record: Record) -> Record:

@@ -28,10 +28,10 @@ def fit_states(spectra: np.ndarray, positions: np.ndarray, k: int = 7) -> States
     """K-Means as in A.1. States are numbered by their most frequent position, ties by the mean."""
     if (distinct := len(np.unique(spectra.sum(1)))) < k:
         raise CannotCompute(f"{k} states need {k} different steps, and there are {distinct}")
-    means = KMeans(k, n_init=10, random_state=42).fit(spectra)
+    means = KMeans(k, n_init=10, random_state=42).fit(spectra.astype(np.float32))  # as they are stored
     held = [positions[means.labels_ == cluster] for cluster in range(k)]
     order = sorted(range(k), key=lambda c: (np.bincount(held[c]).argmax(), held[c].mean()))
-    return States(means.cluster_centers_[order])
+    return States(means.cluster_centers_[order].astype(float))
 
 
 def find_states(steps: pd.DataFrame, k: int = 7) -> pd.DataFrame:

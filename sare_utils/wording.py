@@ -27,7 +27,9 @@ def typical_words(steps: pd.DataFrame, top: int = 4) -> dict[int, list[str]]:
     rates, typical = np.asarray(held.mean(0))[0], {}
     for state, rows in steps.groupby("state").indices.items():
         excess = (np.asarray(held[rows].mean(0))[0] - rates) / np.sqrt(rates * (1 - rates) + 1e-9)
-        typical[int(state)] = [words[at] for at in np.argsort(-excess, kind="stable")[:top] if excess[at] > 0]
+        typical[int(state)] = [
+            words[at] for at in np.argsort(-excess, kind="stable")[:top] if excess[at] > 1e-3
+        ]
     return typical
 
 

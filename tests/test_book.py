@@ -20,9 +20,11 @@ from sare_utils import book, cli
 from sare_utils.locations import SOURCES
 
 SCRIPTS = sorted((SOURCES / "notebooks").glob("*.py"))
+CHAPTER = {script.stem[:2]: script for script in SCRIPTS}
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HOSTILE = (
     r'<script>window.hacked=1</script><img src="https://example.invalid/a"> $\nonsense{$ \(\bad\) =1+1 "'
+    " `code` ```{raw} html"
 )
 
 
@@ -30,6 +32,14 @@ HOSTILE = (
 def built(tmp_path_factory):
     out = tmp_path_factory.mktemp("real")
     assert cli.main(["run", "--n", "48", "--out", str(out)]) == 0
+    return out
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    out = tmp_path_factory.mktemp("recorded")
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(out / "no-models")}
+    subprocess.run([sys.executable, "-m", "sare_utils", "book", "--out", out], env=offline, check=True)
     return out
 
 
@@ -67,19 +77,71 @@ def test_the_default_model_gets_some_builtin_problems_right(built):
     assert 0.25 <= sare.load_run(run).traces["correct"].mean() <= 0.75
 
 
-def test_every_page_opens_cleanly_with_its_maths(built, visit):
-    formulas = 0
-    for file in sorted((built / "book").glob("*.html")):
+OVERFLOWING = """() => {
+    document.querySelectorAll('details.sare-printed').forEach(folded => folded.open = true);
+    const edge = document.querySelector('article').getBoundingClientRect().right + 1;
+    const wide = [...document.querySelectorAll('article :is(table, img, .sare-trace)')]
+        .filter(each => each.getBoundingClientRect().right > edge || each.scrollWidth > each.clientWidth + 2);
+    return [document.documentElement.scrollWidth > innerWidth, ...wide.map(each => each.innerText.slice(0, 60))];
+}"""
+
+
+def page_of(script):
+    return "index.html" if script.stem == "00_front" else f"{script.stem}.html"
+
+
+@pytest.mark.parametrize("which", ["built", "recorded"])
+def test_every_page_opens_cleanly_and_fits_a_desktop_and_a_phone(which, visit, request):
+    out, formulas = request.getfixturevalue(which), 0
+    for file in sorted((out / "book").glob("*.html")):
         page = visit(file)
         assert page.locator(".math").count() == page.locator(".math mjx-container").count(), file.name
         assert page.locator("mjx-merror, mjx-mtext[style*=red]").count() == 0, file.name
-        assert page.evaluate("[...document.querySelectorAll('article img')].every(i => i.naturalWidth > 0)")
-        assert not re.search(r"\bnan\b|Warning", prose(page), re.IGNORECASE), file.name
+        assert page.evaluate(
+            "[...document.querySelectorAll('article img')].every(i => i.naturalWidth && i.alt)"
+        )
+        assert not re.search(r"\bnan\b|Warning|tokens/s", prose(page), re.IGNORECASE), file.name
         formulas += page.locator("mjx-container").count()
-    assert formulas > 10
-    assert all((built / "book" / f"{script.stem}.html").exists() for script in SCRIPTS)
-    assert list(built.glob("tables/05_detection/*.csv")) and list(built.glob("figures/04_profiles/*.png"))
-    assert not any(str(built) in file.read_text() for file in built.glob("book/_sources/*"))
+        for width in (390, 1300) if page.locator("article").count() else ():
+            page.set_viewport_size({"width": width, "height": 900})
+            assert page.evaluate(OVERFLOWING) == [False], (file.name, width)
+    assert formulas > 10 and all((out / "book" / page_of(script)).exists() for script in SCRIPTS)
+    for kind, suffix, twin in (("tables", ".csv", ".tex"), ("figures", ".png", ".pdf")):
+        files = list(out.glob(f"{kind}/*/*{suffix}"))
+        assert len(files) > 10 and all(file.with_suffix(twin).stat().st_size for file in files)
+    assert not any(str(out) in file.read_text() for file in out.glob("book/_sources/*"))
+
+
+def test_the_recorded_book_has_both_models_and_the_readme_repeats_its_verdicts(recorded, visit):
+    assert (
+        visit(recorded / "book/index.html")
+        .locator("article blockquote")
+        .first.inner_text()
+        .startswith("These are not")
+    )
+    other = prose(visit(recorded / "book/05_detection-SmolLM2-360M-Instruct.html"))
+    assert "SmolLM2-360M-Instruct on GSM8K (800 traces)" in other and "1.7B" not in other
+    assert all((recorded / f"figures/04_profiles/figure_{number}.pdf").exists() for number in (1, 2, 3))
+    assert len(list(recorded.glob("tables/0[156]_*[ns]/table_*_printed.tex"))) == 10
+    verdicts = pd.read_csv(recorded / "tables/00_front/verdicts.csv", index_col=0)
+    rows = (SOURCES / "README.md").read_text().splitlines()
+    for claim, row in verdicts.iterrows():
+        (line,) = (line for line in rows if line.startswith(f"| {claim} |"))
+        assert row["verdict"] in line and float(re.search(r"\d\.\d\d", line)[0]) == pytest.approx(
+            row["ours"], abs=0.011
+        )
+
+
+def assert_text_stays_text(out, visit):
+    for script in SCRIPTS:
+        page = visit(out / "book" / page_of(script))
+        assert (
+            page.evaluate("window.hacked") is None and page.locator(".cell_output mjx-container").count() == 0
+        )
+        assert not re.search(r"\bnan\b", prose(page), re.IGNORECASE), script.name
+        assert script.stem != "01_generation" or HOSTILE in prose(page)
+        assert script.stem < "04" or "Cannot be computed" in prose(page)
+    assert not any(re.search(r'(^|,)"?=', table.read_text(), re.M) for table in out.glob("tables/*/*.csv"))
 
 
 @pytest.mark.parametrize("case", ["one class", "one trace", "no steps"])
@@ -95,15 +157,30 @@ def test_a_poor_run_gives_a_book_that_says_so_and_keeps_text_as_text(built, visi
     manifest["generation"]["dataset"] = HOSTILE
     (folder / "manifest.json").write_text(json.dumps(manifest))
     assert cli.main(["book", str(folder), "--out", str(tmp_path), "--layers", "2:30"]) == 0
-    for script in SCRIPTS:
-        page = visit(tmp_path / "book" / f"{script.stem}.html")
-        assert (
-            page.evaluate("window.hacked") is None and page.locator(".cell_output mjx-container").count() == 0
-        )
-        assert not re.search(r"\bnan\b", prose(page), re.IGNORECASE), script.name
-        assert script.stem != "01_generation" or HOSTILE in prose(page)
-        assert script.stem < "04" or "Cannot be computed" in prose(page)
-    assert not any(re.search(r',"?=', table.read_text()) for table in tmp_path.glob("tables/*/*.csv"))
+    assert_text_stays_text(tmp_path, visit)
+
+
+def test_scored_traces_with_hardly_a_label_give_a_book_of_what_needs_none(tiny_folder, visit, tmp_path):
+    rows = [
+        {
+            "id": f"={n}",
+            "question": f"{HOSTILE} {n}",
+            "response": f"{HOSTILE}\nSo it is {n**n}.",
+            "model": HOSTILE,
+        }
+        for n in range(45)
+    ]
+    rows[1] |= {"is_correct": False}
+    (tmp_path / "a.json").write_text(json.dumps([*rows, {"question": "q", "response": ""}]))
+    assert cli.main(["score", str(tmp_path / "a.json"), "--model", tiny_folder, "--out", str(tmp_path)]) == 0
+    assert_text_stays_text(tmp_path, visit)
+    states = prose(visit(tmp_path / "book/03_states.html"))
+    assert "not the one that wrote these traces" in states and "go backward" in states
+    assert "Not testable" in prose(visit(tmp_path / "book/index.html"))
+    assert (
+        run_papermill(tmp_path, CHAPTER["03"], "-p", "out", ".", "-p", "steps", "paragraphs").returncode == 0
+    )
+    assert len(list(tmp_path.glob("runs/*/*"))) == 2
 
 
 @pytest.mark.parametrize(
@@ -138,17 +215,27 @@ def run_papermill(folder, script, *parameters):
 
 def test_plain_papermill_runs_another_model_and_later_chapters_read_it(tmp_path):
     asked = ["-p", "model", SMALL, "-p", "n", "4", "-p", "max_new_tokens", "96", "-p", "retries", "0"]
-    assert run_papermill(tmp_path, SCRIPTS[0], *asked).returncode == 0
+    assert run_papermill(tmp_path, CHAPTER["01"], *asked).returncode == 0
     assert "tokens/s" in (tmp_path / "out.ipynb").read_text()
     for parameters in ([], ["-p", "model", SMALL, "-p", "K", "2"]):
-        assert run_papermill(tmp_path, SCRIPTS[2], *parameters).returncode == 0
+        assert run_papermill(tmp_path, CHAPTER["03"], *parameters).returncode == 0
         output = (tmp_path / "out.ipynb").read_text()
         assert "SmolLM2-135M-Instruct on built-in problems (4 traces)" in output and "tokens/s" not in output
     assert len(list(tmp_path.glob("output/runs/*/*"))) == 1
 
 
+def test_a_chapter_runs_alone_on_a_recorded_dataset_with_no_model(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "no-models"))
+    asked = ["-p", "datasets", "csqa", "-p", "K", "5", "-p", "layers", "2:23"]
+    assert run_papermill(tmp_path, CHAPTER["04"], *asked).returncode == 0
+    shares = pd.read_csv(tmp_path / "output/tables/04_profiles/variance_shares.csv", index_col=0)
+    assert shares.index.tolist() == ["CSQA"] and shares["highest state"].item() <= 5
+    assert pd.read_csv(tmp_path / "output/tables/04_profiles/energy_ranges.csv")["terms"].tolist() == [21, 21]
+
+
 def test_a_misspelt_parameter_is_an_error(tmp_path):
-    result = run_papermill(tmp_path, SCRIPTS[0], "-p", "modle", SMALL)
+    result = run_papermill(tmp_path, CHAPTER["01"], "-p", "modle", SMALL)
     assert result.returncode == 1 and "no parameter modle. Did you mean model?" in result.stderr
 
 

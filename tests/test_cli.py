@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -69,8 +70,11 @@ def test_paper_runs_its_18_cells_on_stand_ins(tmp_path, monkeypatch, capsys):
         (m, d) for m in folders for d in PAPER_DATASETS
     )
     assert "gemma-3-4b-it on GSM8K: 1 traces" in capsys.readouterr().out
-    page = (tmp_path / "out/book/05_detection.html").read_text()
-    assert "Cannot be computed" in page and "Phi-4-mini-instruct on MuSiQue" in page
+    page = (tmp_path / "out/book/05_detection-Phi-4-mini-instruct.html").read_text()
+    assert "Cannot be computed" in page and "runs of Phi-4-mini-instruct on GSM8K" in page
+    assert "These are not the paper" not in re.sub(
+        r"(?s)<details.*?</details>", "", (tmp_path / "out/book/index.html").read_text()
+    )
 
 
 @pytest.mark.parametrize(
@@ -86,6 +90,10 @@ def test_paper_runs_its_18_cells_on_stand_ins(tmp_path, monkeypatch, capsys):
         ("run --dataset gsm8k=missing.jsonl", "no file missing.jsonl"),
         ("run --model ./missing", "no model folder"),
         ("run --model TINY --device warp", "Device 'warp'"),
+        ("run --kind words", "kind must be one of"),
+        ("score missing.csv --model TINY", "no file missing.csv"),
+        ("score missing.csv --model TINY --detector none.json", "none.json is not a detector"),
+        ("fit . --out detector.json", "no finished run"),
         ("book .", "no finished run"),
     ],
 )

@@ -39,6 +39,15 @@ def test_the_share_between_states_is_anovas_eta_squared(seed):
     assert effects.extremes_at_the_ends(steps.assign(energy=steps["state"].map({1: 0, 2: 9, 3: 1})))[0] == 0.5
 
 
+def test_a_small_last_state_holds_an_extreme_more_often_by_chance():
+    energy = np.random.default_rng(0).normal(size=2000)
+    even, uneven = np.arange(2000) % 5, np.where(np.arange(2000) < 5, 4, np.arange(2000) % 4)
+    chances = [
+        effects.extremes_by_chance(pd.DataFrame({"state": s, "energy": energy})) for s in (even, uneven)
+    ]
+    assert chances == pytest.approx([2 / 5, (0.9 + 1.1 / 4) / 2], abs=0.07)
+
+
 def test_copying_a_traces_steps_does_not_narrow_an_interval():
     steps = steps_in_states()
     copied = pd.concat([steps] * 5, ignore_index=True)

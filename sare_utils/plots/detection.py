@@ -9,7 +9,19 @@ from matplotlib.figure import Figure
 from sklearn.metrics import precision_recall_curve
 
 from sare_utils.metrics import Estimate, Ranking
-from sare_utils.plots.style import GREEN, GREY, INK, MARKERS, PURPLE, SERIES, grid, new_figure, one_legend
+from sare_utils.plots.style import (
+    BLUE,
+    GREEN,
+    GREY,
+    INK,
+    MARKERS,
+    ORANGE,
+    PURPLE,
+    SERIES,
+    grid,
+    new_figure,
+    one_legend,
+)
 
 
 def _colour(name: str) -> str:
@@ -59,9 +71,10 @@ def coefficients(weights: Mapping[str, pd.Series]) -> Figure:
     table = pd.DataFrame(weights).rename(index=lambda name: name.replace("_", " "))
     figure = new_figure(4)
     reach = max(table.abs().to_numpy().max(), 1e-9)
+    colours = sns.blend_palette([BLUE, "white", ORANGE], as_cmap=True)
     axes = sns.heatmap(
-        table, ax=figure.subplots(), cmap="PuOr_r", vmin=-reach, vmax=reach, annot=True, fmt="z.2f",
-        cbar_kws={"label": "log odds of being wrong, for one standard deviation"},
+        table, ax=figure.subplots(), cmap=colours, vmin=-reach, vmax=reach, annot=True, fmt="z.2f",
+        cbar_kws={"label": "change in log odds"},
     )  # fmt: skip
     axes.set(xlabel="run", ylabel="feature")
     return figure

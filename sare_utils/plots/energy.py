@@ -130,8 +130,7 @@ def rounding(study: pd.DataFrame) -> Figure:
     axes.scatter(study["norm_ratio"], error.clip(1e-3), s=14, alpha=0.6, color=GREEN, lw=0)
     axes.set(xscale="log", yscale="log", ylabel="error in energy (%)")
     axes.set(xlabel="longest state in the step over the median one, in the layer where that is most")
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.xaxis.set_minor_formatter("{x:g}" if study["norm_ratio"].max() < 5 else "")
+    plain_log(axes.xaxis)
     axes.yaxis.set_major_formatter("{x:g}")
     return figure
 

@@ -19,7 +19,12 @@ def spectra(steps: pd.DataFrame) -> Figure:
     by_state = steps.groupby("state")
     for (state, own), colour in zip(by_state, state_colours(by_state), strict=True):
         values = spectra_of(own)
-        left.plot(np.arange(1, values.shape[1] + 1), values.mean(0).clip(1), color=colour, label=str(state))
+        left.plot(
+            np.arange(1, values.shape[1] + 1),
+            np.ma.masked_less(values.mean(0), 1),
+            color=colour,
+            label=str(state),
+        )
         right.scatter(values[:, 0], values[:, 1], s=6, color=colour, lw=0, rasterized=True)
     left.set(yscale="log", xlabel="rank of the eigenvalue", ylabel="mean eigenvalue")
     right.set(xlabel="largest eigenvalue", ylabel="second largest")
@@ -44,7 +49,7 @@ def moves(steps: pd.DataFrame) -> Figure:
     probabilities, velocities = transition_matrix(steps), energy_velocities(steps)
     figure = new_figure(3.4)
     left, right = figure.subplots(1, 2)
-    shared = {"annot": len(probabilities) <= 10, "fmt": ".2f", "annot_kws": {"size": 8}, "cbar": False}
+    shared = {"annot": len(probabilities) <= 10, "fmt": "z.2f", "annot_kws": {"size": 8}, "cbar": False}
     widest = max(velocities.abs().fillna(0).to_numpy().max(), 1e-9)
     sns.heatmap(probabilities.where(probabilities > 0), ax=left, cmap="Greens", vmin=0, vmax=1, **shared)
     sns.heatmap(velocities, ax=right, cmap="PRGn", vmin=-widest, vmax=widest, **shared)
