@@ -170,7 +170,8 @@ def _score(options: argparse.Namespace) -> None:
     (analysis, out), settings = _prepare(options), _values(options, Settings)
     files = {"requests": options.requests, "detector": options.detector}
     run = score(options.file, options.model, out, **files, **settings)
-    latest.remember({"trace_file": options.file, "request_file": options.requests} | settings, [run], out)
+    asked = {"model": options.model, "trace_file": options.file, "request_file": options.requests}
+    latest.remember(asked | settings, [run], out)
     print(f"A row for each trace is in {write_scores(run, out / 'tables' / 'scores')}")
     _finish([run], options, analysis, out)
 

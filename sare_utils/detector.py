@@ -125,13 +125,11 @@ def _from_data(data: dict[str, Any]) -> Detector:
     def numbers(value: Any) -> np.ndarray:
         return np.asarray_chkfinite(value, float)
 
-    experts = {
-        name: Linear(
-            *numbers([fields["mean"], fields["scale"], fields["weights"]]),
-            float(numbers(fields["intercept"])),
-        )
-        for name, fields in data["experts"].items()
-    }
+    def linear(fields: dict[str, Any]) -> Linear:
+        mean, scale, weights = numbers([fields["mean"], fields["scale"], fields["weights"]])
+        return Linear(mean, scale, weights, float(numbers(fields["intercept"])))
+
+    experts = {name: linear(fields) for name, fields in data["experts"].items()}
     if set(experts) != set(DESIGN):
         raise ValueError(f"its experts are {', '.join(experts)}")
     weights = numbers([data["calibration"]["weights"][name] for name in experts])

@@ -17,7 +17,7 @@ Request = dict[str, Any]  # `model`, `datasets` or `trace_file` and `request_fil
 
 def compute(asked: Request, out: Path) -> list[Run]:
     """The runs that a request names, made where they are missing."""
-    settings = {name: value for name, value in asked.items() if value is not None}
+    settings = _without_blanks(asked)
     models = listed(settings.pop("model", DEFAULT_MODEL))
     datasets = listed(settings.pop("datasets", DEFAULT_DATASET))
     file, requests = settings.pop("trace_file", None), settings.pop("request_file", None)
@@ -29,11 +29,12 @@ def compute(asked: Request, out: Path) -> list[Run]:
 
 def remember(asked: Request, runs: Sequence[Run], out: Path) -> None:
     """With full paths to files, since Jupyter starts in another folder than the command did."""
-    asked = {name: value for name, value in asked.items() if value is not None}
+    asked = _without_blanks(asked)
     asked |= {name: _absolute(asked[name]) for name in ("trace_file", "request_file") if name in asked}
     if "datasets" in asked:
         asked["datasets"] = [_anchored(dataset) for dataset in listed(asked["datasets"])]
-    asked["model"] = list(dict.fromkeys(run.manifest["generation"]["model"] for run in runs))
+    if "model" in asked:
+        asked["model"] = [hub.model_name(model) for model in listed(asked["model"])]
     paths = [run.path.relative_to(out) if run.path.is_relative_to(out) else run.path for run in runs]
     sizes = {path.as_posix(): len(run.traces) for path, run in zip(paths, runs, strict=True)}
     write_json(out / "latest.json", {"asked": asked, "runs": sizes})
@@ -44,7 +45,8 @@ def open_runs(given: Request, out: Path, leads: bool) -> list[Run]:
     last_asked: Request = {}
     if not leads and (out / "latest.json").exists():
         latest = json.loads((out / "latest.json").read_text(encoding="utf-8"))
-        last_asked, sizes = latest["asked"], {out / path: n for path, n in latest["runs"].items()}
+        last_asked = _without_blanks(latest["asked"])
+        sizes = {out / path: n for path, n in latest["runs"].items()}
         if all(path.exists() for path in sizes):
             last_runs = [load_run(path, n) for path, n in sizes.items()]
             if runs := _pick(last_runs, given):
@@ -62,14 +64,12 @@ def _pick(runs: list[Run], asked: Request) -> list[Run]:
     """Those that the request names, if they are all there."""
     if "trace_file" in asked:
         return []
-    cells = {(run.manifest["generation"]["model"], run.manifest["generation"]["dataset"]) for run in runs}
+    cells = [(run.manifest["generation"]["model"], run.manifest["generation"]["dataset"]) for run in runs]
     models = {hub.model_name(model) for model in listed(asked.get("model", []))} or {m for m, _ in cells}
     datasets = {str(name).lower() for name in listed(asked.get("datasets", []))} or {d for _, d in cells}
     wanted = {(model, dataset) for model in models for dataset in datasets}
-    chosen = [
-        r for r in runs if (r.manifest["generation"]["model"], r.manifest["generation"]["dataset"]) in wanted
-    ]
-    if not wanted <= cells or not all(_has_settings(run, asked) for run in chosen):
+    chosen = [run for run, cell in zip(runs, cells, strict=True) if cell in wanted]
+    if not wanted <= set(cells) or not all(_has_settings(run, asked) for run in chosen):
         return []
     return [load_run(run.path, asked["n"]) if asked.get("n") else run for run in chosen]
 
@@ -84,6 +84,10 @@ def _has_settings(run: Run, asked: Mapping[str, Any]) -> bool:
         and asked.get("n", 0) <= (PAPER_N if is_whole else len(run.traces))
         and asked.get("study", 0) <= (0 if study is None else study["id"].nunique())
     )
+
+
+def _without_blanks(asked: Request) -> Request:
+    return {name: value for name, value in asked.items() if value is not None}
 
 
 def listed(value: Any) -> list[Any]:

@@ -14,9 +14,11 @@ _HARNESS_VERDICTS = ("exactmatch", "mathverify")
 
 
 def is_batch(record: Record) -> bool:
-    return "customid" in record and any(
-        isinstance(record.get(field), dict) or (field == "error" and field in record)
-        for field in ("response", "body", "error")
+    names = record.keys()
+    return (
+        "customid" in names
+        and not names & {"question", "prompt", "messages"}
+        and (isinstance(record.get("response"), dict) or bool(names & {"body", "error"}))
     )
 
 

@@ -87,13 +87,15 @@ def read_dataset(dataset: str, settings: Settings) -> tuple[str, pd.DataFrame]:
     elif Path(dataset).expanduser().is_file():
         name, file, named, kind = Path(dataset).name, dataset, settings.columns, settings.kind
         records = read_records(file, known_names(roles, named))
+        needed = ["question"] if kind else needed  # without answers, nothing else tells what to ask for
     else:
         known = ", ".join([DEFAULT_DATASET, *BENCHMARKS])
         raise SareError(
             f"{dataset!r} is neither a file nor a dataset. Give FILE, NAME or NAME=FILE: {known}."
         )
     with reading(file or name):
-        problems = _parse(by_role(records, roles, [[role] for role in needed], named), kind, needs_gold=True)
+        records = by_role(records, roles, [[role] for role in needed], named)
+        problems = _parse(records, kind, needs_gold=any("gold" in record for _, record in records))
     return name, problems.drop_duplicates("problem_id", ignore_index=True)
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from sare_utils.columns import CONFIDENCE_COLUMNS
 from sare_utils.metrics import Estimate
 from sare_utils.store import Run, replacing
 
-Results = pd.DataFrame | Mapping[Any, pd.DataFrame | pd.Series | Mapping[str, Any]]
+Results: TypeAlias = pd.DataFrame | Mapping[Any, pd.DataFrame | pd.Series | Mapping[str, Any]]
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
     ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}",

@@ -82,7 +82,8 @@ OVERFLOWING = """() => {
     const edge = document.querySelector('article').getBoundingClientRect().right + 1;
     const wide = [...document.querySelectorAll('article :is(table, img, .sare-trace)')]
         .filter(each => each.getBoundingClientRect().right > edge || each.scrollWidth > each.clientWidth + 2);
-    return [document.documentElement.scrollWidth > innerWidth, ...wide.map(each => each.innerText.slice(0, 60))];
+    const scrolls = document.documentElement.scrollWidth > innerWidth;
+    return [scrolls, ...wide.map(each => each.innerText.slice(0, 60))];
 }"""
 
 

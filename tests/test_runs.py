@@ -12,6 +12,7 @@ import pytest
 import sare_utils as sare
 from sare_utils import engine, store
 from sare_utils.locations import SOURCES
+from sare_utils.sharing import share
 from tests import tiny
 
 QUICK = {"max_new_tokens": 24, "retries": 0, "prompt": "Solve: {question}", "dtype": "float32", "n": 6}
@@ -92,6 +93,27 @@ def test_a_run_without_its_questions_opens_and_is_restored(run, monkeypatch):
     restored = run()
     assert restored.traces["prompt"].equals(first.traces["prompt"]) and len(restored.pooled) == len(pooled)
     assert restored.steps["energy"].equals(first.steps["energy"])
+
+
+def test_a_shared_copy_is_restored_and_extended(run, tiny_folder, tmp_path):
+    share([run()], tmp_path / "copy/runs", sare.Analysis())
+    assert_same(sare.ensure_run(tiny_folder, out=tmp_path / "copy", **QUICK | {"n": 8}), run(n=8))
+
+
+def test_questions_without_answers_need_a_kind_and_are_not_graded(run, tmp_path):
+    (tmp_path / "q.csv").write_text("Ask\nWhy?\n")
+    asked = {"dataset": str(tmp_path / "q.csv"), "columns": {"question": "ask"}}
+    with pytest.raises(sare.SareError, match="named gold"):
+        run(**asked)
+    assert run(**asked, kind="text").traces[["kind", "correct"]].to_numpy().tolist() == [["text", None]]
+
+
+def test_a_run_and_a_detector_of_format_1_still_open():
+    folder = SOURCES / "tests/format_1"
+    stored = sare.load_run(folder / "run")
+    assert (len(stored.traces), len(stored.steps), len(stored.pooled)) == (4, 8, 24)
+    chances = sare.load_detector(folder / "detector.json").p_wrong(stored)
+    np.testing.assert_allclose(chances, stored.traces["p_wrong"], rtol=1e-6)
 
 
 KILLED = """

@@ -39,7 +39,7 @@ def lengths(traces: Tables) -> Figure:
 def one_step(layers: list[np.ndarray], terms: np.ndarray) -> Figure:
     """One step's Gram matrices at six depths, above bars for how much each layer changes them."""
     figure, depth = new_figure(3.9), len(layers)
-    top, bottom = figure.subfigures(2, height_ratios=[1, 1.25])
+    top, bottom = figure.subfigures(2, squeeze=False, height_ratios=[1, 1.25]).flat
     shown = np.unique(np.linspace(1, depth, 6).round().astype(int))
     for axes, layer in zip(top.subplots(1, len(shown)), shown, strict=True):
         centred = layers[layer - 1] - layers[layer - 1].mean(0)

@@ -1,6 +1,7 @@
 """Figures of the states. Each takes steps that have a `state`."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -66,7 +67,12 @@ def state_graph(steps: pd.DataFrame) -> Figure:
     states = probabilities.index
     for (start, end), chance in probabilities.stack().items():
         if chance >= 0.02 and start != end:
-            bend = {"connectionstyle": "arc3,rad=-0.4", "shrinkA": 14, "shrinkB": 14, "mutation_scale": 13}
+            bend: dict[str, Any] = {
+                "connectionstyle": "arc3,rad=-0.4",
+                "shrinkA": 14,
+                "shrinkB": 14,
+                "mutation_scale": 13,
+            }
             arrow = FancyArrowPatch((start, 0), (end, 0), arrowstyle="-|>", lw=0.3 + 4 * chance, **bend)
             axes.add_patch(arrow).set(color=INK, alpha=0.7)
     axes.scatter(states, np.zeros(len(states)), s=600, color="white", edgecolors=state_colours(states), lw=3)

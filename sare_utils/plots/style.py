@@ -41,11 +41,11 @@ def grid(
 
 
 def one_legend(figure: Figure) -> None:
-    entries = {}
+    entries: dict[str, Any] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))
-    figure.legend(entries.values(), entries, loc="outside upper center", ncols=3, frameon=False)
+    figure.legend([*entries.values()], [*entries], loc="outside upper center", ncols=3, frameon=False)
 
 
 def outcomes(table: pd.DataFrame) -> pd.Series:

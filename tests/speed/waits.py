@@ -1,6 +1,7 @@
-"""Whole commands: ten times the questions, peak memory, start-up, loading, analysis and the book.
+"""Whole commands: ten times the questions, and peak memory. Or loading, analysis and the book.
 
 python -m tests.speed.waits --dataset gsm8k=gsm8k.jsonl --n 96
+python -m tests.speed.waits --recorded
 """
 
 import argparse
@@ -10,10 +11,12 @@ import tempfile
 import time
 from pathlib import Path
 
+import jupytext
 import psutil
 
+from sare_utils.locations import RECORDED, SOURCES
 from sare_utils.settings import DEFAULT_MODEL
-from sare_utils.store import find_runs
+from sare_utils.store import load_runs
 from tests.speed.common import report
 
 LOAD = "import sys, sare_utils as sare; run = sare.load_run(sys.argv[1], 800)"
@@ -34,16 +37,47 @@ def command(name, *arguments):
     return {"command": name, "seconds": time.perf_counter() - began, "peak GB": peak / 1e9}
 
 
+def on_recorded_runs(scratch):
+    first, chapter = load_runs([RECORDED])[0].path, Path(scratch) / "chapter.ipynb"
+    jupytext.write(jupytext.read(SOURCES / "notebooks/05_detection.py"), chapter)
+    papermill = [
+        "-m",
+        "papermill",
+        chapter,
+        chapter,
+        "--log-level",
+        "ERROR",
+        "-p",
+        "out",
+        scratch,
+        "-p",
+        "K",
+        5,
+    ]
+    return [
+        command("sare --help", "-m", "sare_utils", "--help"),
+        command("load 800 traces", "-c", LOAD, first),
+        command("load and analyse them", "-c", ANALYSE, first),
+        command("chapter 5 on one dataset", *papermill, "-p", "datasets", "csqa"),
+        command("sare book", "-m", "sare_utils", "book", "--out", scratch),
+    ]
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--dataset", default="gsm8k")
     parser.add_argument("--n", type=int, default=96)
     parser.add_argument("--memory-only", action="store_true", help="only the first run, of n questions")
-    parser.add_argument("--keep", help="an empty folder, to keep the larger run in")
+    parser.add_argument("--recorded", action="store_true", help="only what needs no model")
+    parser.add_argument("--keep", help="an empty folder, to keep the larger run or the book in")
     parser.add_argument("--out", default="output/speed")
     options = parser.parse_args(arguments)
 
+    if options.recorded:
+        with tempfile.TemporaryDirectory() as scratch:
+            report("waits-recorded", on_recorded_runs(options.keep or scratch), {}, options.out)
+        return
     run = ["-m", "sare_utils", "run", "--model", options.model, "--dataset", options.dataset, "--no-book"]
     with tempfile.TemporaryDirectory() as scratch:
         small, large = Path(scratch) / "small", options.keep or Path(scratch) / "large"
@@ -51,13 +85,6 @@ def main(arguments=None):
         if not options.memory_only:
             many = [*run, "--n", 10 * options.n, "--out", large]
             rows += [command(f"sare run --n {10 * options.n}", *many), command("the same again", *many)]
-            (folder,) = find_runs([large])
-            rows += [
-                command("sare --help", "-m", "sare_utils", "--help"),
-                command("load 800 traces", "-c", LOAD, folder),
-                command("load and analyse them", "-c", ANALYSE, folder),
-                command("sare book, on the larger run", "-m", "sare_utils", "book", folder, "--out", small),
-            ]
     facts = {"model": options.model, "dataset": options.dataset.partition("=")[0]}
     report(f"waits-{Path(options.model).name}", rows, facts, options.out)
 
