@@ -121,6 +121,7 @@ print(example["text"][0].strip())
 # %%
 D = np.array([1 - cka(below, above) for below, above in pairwise(H)])
 E = D.sum()
+print(f"{len(D)} terms, and an energy of {E:.3f}")
 
 # %% [markdown]
 # That is the whole method. It agrees with the library's function, and with what the fast engine measured for this step.
@@ -142,7 +143,7 @@ page.figure(
 # %% [markdown]
 # ## What CKA ignores
 #
-# A layer may turn, stretch or shift its space without changing how the tokens relate. CKA ignores all three.
+# A layer may turn, scale or shift its space without changing how the tokens relate. CKA ignores all three.
 
 # %%
 rng = np.random.default_rng(0)
@@ -190,7 +191,7 @@ assert np.isclose(cka(X, X @ rotation), 1)
 
 # %% [markdown]
 # **Soft clusters trip on their names.** Cluster each layer on its own, and cluster 1 of one layer need not be cluster 1 of the next.
-# These two layers are identical.
+# These two layers differ only by a turn.
 
 
 # %%
@@ -200,9 +201,10 @@ def soft_clusters(H, seed):
 
 
 blobs = np.repeat(10 * rng.normal(size=(6, 8)), 5, axis=0) + rng.normal(size=(30, 8))
+turned = blobs @ rotation
 
-assert mean_jsd(soft_clusters(blobs, 0), soft_clusters(blobs, 1)) > 0.3
-assert np.isclose(cka(blobs, blobs), 1)
+assert mean_jsd(soft_clusters(blobs, 0), soft_clusters(turned, 1)) > 0.3
+assert np.isclose(cka(blobs, turned), 1)
 
 # %% [markdown]
 # ## Where in the model does energy come from?
@@ -304,5 +306,5 @@ if correlations:
     explained = span((row["as published"] ** 2 for row in correlations.values()), ".0%")
     page.say(
         f"The share of the variance in energy's ranks that length accounts for is {explained}. "
-        "Later chapters give their results both with length left in and with it taken out."
+        "So when we compare energies, we do it both with length left in and with it taken out."
     )

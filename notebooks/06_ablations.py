@@ -78,7 +78,7 @@ page.table(
     digits=3,
 )
 page.printed("F1", 5, 6, 7)
-page.say(f"In the paper's own tables: {paper.observations()['count']}")
+page.say(f"{paper.observations()['count']} That is in the paper's own tables.")
 if published:
     change = [
         t.loc["F1", "SARE + count"] - t.loc["F1", "SARE"] for t in published.values()
