@@ -6,6 +6,10 @@ from collections.abc import Sequence
 from sare_utils import math_judge
 from sare_utils.answers import extract_answer, final_line, number_value, read_answer, words
 
+_SYMBOLS = str.maketrans(
+    {"²": "^2", "³": "^3", "°": r"^\circ ", "∞": r"\infty ", "\u2212": "-", "\u222a": r"\cup "}
+)
+
 
 def grade(
     response: str, gold: object, kind: str, aliases: Sequence[str] = (), choices: Sequence[str] = ()
@@ -33,7 +37,13 @@ def _same_maths(answer: str, gold: str) -> bool:
         return True
     if re.fullmatch(r"-?[1-9]\d*", answer) and re.fullmatch(r"-?[1-9]\d*", gold):
         return False
-    return math_judge.equivalent(gold, answer)
+    return math_judge.equivalent(_as_latex(gold), _as_latex(answer))
+
+
+def _as_latex(maths: str) -> str:
+    """Models also write maths in plain Unicode, which math-verify does not read."""
+    maths = re.sub(r"√\s*(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+(?:\.\d+)?|\w))", r"\\sqrt{\1\2\3}", maths)
+    return re.sub(r"(?<![\\a-zA-Z])pi\b", r"\\pi", maths).translate(_SYMBOLS)
 
 
 def _same_text(answer: str, gold: str) -> bool:

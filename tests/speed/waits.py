@@ -38,6 +38,7 @@ def command(name, *arguments):
 
 
 def on_recorded_runs(scratch):
+    Path(scratch).mkdir(exist_ok=True)
     first, chapter = load_runs([RECORDED])[0].path, Path(scratch) / "chapter.ipynb"
     jupytext.write(jupytext.read(SOURCES / "notebooks/05_detection.py"), chapter)
     papermill = [
