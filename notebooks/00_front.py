@@ -117,6 +117,16 @@ page.say(
     "Each figure is a mean over the runs that can test it, with a 95% interval. "
     "An *AUROC* is the chance that a wrong answer is ranked above a right one, so 0.5 is guessing."
 )
+
+of_model = {m: [e for e in evidence if e.run.model == m] for m in page.models}
+apart = {
+    claim.title: {m: claims.judge(claim, own).word for m, own in of_model.items()}
+    for claim in verdicts
+}
+for title, words in apart.items():
+    if {claims.SUPPORTED, claims.AGAINST} <= set(words.values()):
+        split = in_words(f"*{word.lower()}* for {m}" for m, word in words.items())
+        page.say(f"The models disagree on “{title}”: {split}.")
 page.say_sources()
 
 # %% [markdown]
@@ -180,9 +190,4 @@ page.save(
 
 # %% tags=["hide-input"]
 if len(page.models) > 1:
-    of_model = {m: [e for e in evidence if e.run.model == m] for m in page.models}
-    apart = {
-        claim.title: {m: claims.judge(claim, own).word for m, own in of_model.items()}
-        for claim in verdicts
-    }
     page.table("verdicts_by_model", apart, "The same rules, for each model alone.")

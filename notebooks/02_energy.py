@@ -106,7 +106,11 @@ assert np.isclose(cka(before, after), 0.25)
 # For step $t$, each pair of neighbouring layers gives one term (Eq. 2). The terms are the step's *depth profile*, and their sum is its energy (Eq. 4):
 #
 # $$
-# D_t^{(l)} = 1 - \mathrm{CKA}\big(\tilde G_t^{(l)}, \tilde G_t^{(l+1)}\big), \quad E_t = \sum_{l=1}^{L-1} D_t^{(l)}.
+# D_t^{(l)} = 1 - \mathrm{CKA}\big(\tilde G_t^{(l)}, \tilde G_t^{(l+1)}\big),
+# $$
+#
+# $$
+# E_t = \sum_{l=1}^{L-1} D_t^{(l)}.
 # $$
 
 # %% tags=["hide-input"]

@@ -273,7 +273,7 @@ page.table(
 traces = pd.concat([run.traces.dropna(subset="correct") for run in page.runs.values()])
 page.say(
     f"Of {len(traces):,} graded traces, the graders differ on {(traces['correct'] != traces['correct_paper']).sum()}, "
-    f"and {(~traces['parsed']).sum()} have no final answer."
+    f"and a final answer is missing from {(~traces['parsed']).sum()}."
 )
 
 # %% [markdown]
@@ -292,7 +292,7 @@ page.figure(
     "rounding",
     plots.rounding,
     studied,
-    "Each dot is a step. Far to the right, one token's state dwarfs the others.",
+    "Each dot is a step. The further right it is, the more one token's state dwarfs the others.",
 )
 page.say(
     f"The error is {error.median():.2%} at the median and {error.max():.1%} at worst. The two precisions rank the steps "

@@ -129,6 +129,7 @@ def by_method(means):
 # ## The leaderboard
 #
 # Every score is judged on the same traces, and every learned one under cross-validation.
+# A learned score can also pick up which kinds of question are easy, such as those answered by yes or no. That finds wrong answers, though it says little about reasoning.
 
 # %% tags=["hide-input"]
 needs = {DUMMY: "nothing", "Question length": "the question", "Token count": "the text"}
@@ -267,7 +268,11 @@ if errors:
     missed = [label for label, row in errors.items() if row["ECE"] >= 0.05]
     page.say(
         f"ECE is {span((row['ECE'] for row in errors.values()), '.3f')}. Our aim was under 0.05, "
-        f"and it is missed in {in_words(missed)}."
+        + (
+            f"and it is missed in {in_words(missed)}."
+            if missed
+            else "and every run meets it."
+        )
     )
 
 # %% [markdown]

@@ -52,7 +52,7 @@ def _same_text(answer: str, gold: str) -> bool:
         return answer.strip(" .\"'[]").casefold() == gold.strip(" .\"'[]").casefold()
     if wanted in (["yes"], ["no"]):
         return read_answer(answer, "boolean") == read_answer(gold, "boolean")
-    if (joined := "".join(wanted)).isalpha() and joined == "".join(said):  # "acid house" is "acid-house"
+    if (joined := "".join(wanted)).isalpha() and joined == "".join(said):  # "ice cream" is "ice-cream"
         return True
     for at in range(len(said) - len(wanted) + 1):
         if said[at : at + len(wanted)] == wanted:
