@@ -47,9 +47,9 @@ from collections import Counter
 
 import numpy as np
 
-from sare_utils import claims, paper, plots
+from sare_utils import claims, effects, paper, plots
 from sare_utils.chapter import Chapter, in_words
-from sare_utils.metrics import FEW
+from sare_utils.metrics import FEW, mean_draws, summarise
 from sare_utils.settings import PAPER_MODELS
 
 page = Chapter("00_front", globals(), compares=True)
@@ -98,13 +98,13 @@ verdicts = {claim: claims.judge(claim, evidence) for claim in claims.claims()}
 
 tally = Counter(verdict.word for verdict in verdicts.values()).most_common()
 page.say(
-    f"We re-ran {len(verdicts)} claims, each against a control and by a rule stated below. "
+    f"We test {len(verdicts)} claims, each against a control and by a rule stated below. "
     f"The verdicts: {in_words(f'*{word.lower()}* for {n}' for word, n in tally)}."
 )
 
 rows = ["| Claim | The paper | Ours | Control | Verdict |", "|---|---|---|---|---|"]
 for claim, verdict in verdicts.items():
-    ours, control = verdict.reason.capitalize(), "none"
+    ours, control = verdict.reason.replace("it", "It", 1), "none"
     if verdict.ours:
         ours = f"{claim.unit} **{verdict.ours.text().replace(' ', '** ', 1)}"
         control = f"{verdict.control.value:.2f}, {claim.control}"
@@ -117,6 +117,15 @@ page.say(
     "Each figure is a mean over the runs that can test it, with a 95% interval. "
     "An *AUROC* is the chance that a wrong answer is ranked above a right one, so 0.5 is guessing."
 )
+if tested := next(iter(verdicts.values())).runs:
+    steps_of_runs = (e.steps for e in evidence if e.run.label in tested)
+    draws = (
+        effects.share_between_states(table, "energy_rank") for table in steps_of_runs
+    )
+    page.say(
+        "Read the first row with care, since a few outlying steps can swell a variance. "
+        f"On the ranks of energy, the states' share is {summarise(mean_draws(draws))}, against the same bar."
+    )
 
 of_model = {m: [e for e in evidence if e.run.model == m] for m in page.models}
 apart = {

@@ -84,7 +84,7 @@ for label in sorted(clustered, key=lambda label: paper.FIGURE_OF.get(label, 4)):
 # ## Finding 1: do the states differ?
 #
 # We ask what share of the variance in energy lies between the states. A step's length also sways its energy, so we ask again of
-# the energy that is left after fitting a curve in length.
+# the energy that is left after fitting a curve in length. A few outlying steps can swell a variance, so we also ask it of energy's ranks.
 #
 # The steps of one trace are not independent. So every interval on this page comes from resampling whole traces.
 
@@ -95,7 +95,7 @@ both = {"energy": "energy", "length taken out": "energy_beyond_length"}
 def variance_shares(table):
     return {
         name: summarise(effects.share_between_states(table, column))
-        for name, column in both.items()
+        for name, column in (both | {"ranks": "energy_rank"}).items()
     }
 
 
@@ -117,11 +117,13 @@ if shares:
         for row in shares.values()
         for end in ("lowest", "highest")
     ]
-    raw, net = (
-        span((row[name].value for row in shares.values()), ".0%") for name in both
+    raw, net, ranks = (
+        span((row[name].value for row in shares.values()), ".0%")
+        for name in [*both, "ranks"]
     )
     page.say(
         f"The states account for {raw} of the variance in energy, and {net} once length is out. "
+        f"In its ranks they account for {ranks}. "
         "The paper expects the first and last states to hold the extremes: "
         f"they hold {sum(ends)} of these {len(ends)}. Chance would give them about "
         f"{2 * sum(map(effects.extremes_by_chance, clustered.values())):.0f}, since a small state's mean strays furthest."

@@ -252,6 +252,7 @@ page.figure(
 # ## Does SARE add to length and confidence?
 #
 # Overlapping intervals can hide a steady difference, so we compare scores on the same resamples.
+# The token count alone is not fitted, so it is easy to beat wherever long answers tend to be right. The last comparison is the fair one.
 
 # %%
 comparisons = {

@@ -12,13 +12,16 @@ from sare_utils.store import Run
 
 
 def measured_steps(run: Run) -> pd.DataFrame:
-    """Steps that have an energy, with `tokens_so_far`, `energy_beyond_length` and their trace's labels."""
+    """Steps that have an energy, with `tokens_so_far`, two more views of energy, and their labels."""
     steps = run.steps.assign(tokens_so_far=run.steps.groupby("id")["n_tokens"].cumsum())
     steps = steps.dropna(subset="energy")
     if len(steps) < 3 or steps["energy"].nunique() < 2:
         raise CannotCompute(f"it needs 3 measured steps that differ, and has {len(steps)}")
     labelled = steps.merge(run.traces[["id", "problem_id", "correct", "parsed"]], on="id")
-    return labelled.assign(energy_beyond_length=beyond_length(labelled["energy"], labelled["n_tokens"]))
+    return labelled.assign(
+        energy_beyond_length=beyond_length(labelled["energy"], labelled["n_tokens"]),
+        energy_rank=labelled["energy"].rank(pct=True),
+    )
 
 
 def graded(steps: pd.DataFrame) -> pd.DataFrame:
