@@ -102,7 +102,7 @@ def _read_block(
     for index, given in enumerate(block):
         try:
             trace = given | {"prompt": _prompt(lm, given, settings)}
-            transcript = transcript_of(lm, index, trace)
+            transcript = _transcript(lm, index, trace)
             if reason := _why_unreadable(lm, trace, transcript):
                 meter.skip(trace, len(transcript.response), reason)
                 on_read(0)
@@ -162,7 +162,7 @@ def _prompt(lm: LanguageModel, trace: Row, settings: Settings) -> str:
     return re.sub(r"<think>\s*$", "", prompt) if response.startswith("<think>") else prompt
 
 
-def transcript_of(lm: LanguageModel, index: int, trace: Row) -> Transcript:
+def _transcript(lm: LanguageModel, index: int, trace: Row) -> Transcript:
     response, prompt = trace["response"], trace["prompt"]
     prompt_ids = lm.encode_prompt(prompt)
 
