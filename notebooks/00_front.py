@@ -49,7 +49,7 @@ import numpy as np
 
 from sare_utils import claims, effects, paper, plots
 from sare_utils.chapter import Chapter, in_words
-from sare_utils.metrics import FEW, mean_draws, summarise
+from sare_utils.metrics import FEW, has_few, mean_draws, summarise
 from sare_utils.settings import PAPER_MODELS
 
 page = Chapter("00_front", globals(), compares=True)
@@ -181,7 +181,7 @@ for claim, verdict in verdicts.items():
 page.say("\n".join(lines))
 
 graded = {r.label: r.traces["correct"].dropna() for r in page.runs.values()}
-few = [label for label, c in graded.items() if min(c.sum(), len(c) - c.sum()) < FEW]
+few = [label for label, correct in graded.items() if has_few(~correct.astype(bool))]
 if few:
     page.say(
         f"With under {FEW} right or {FEW} wrong answers, these are left out "

@@ -46,7 +46,7 @@ import sare_utils as sare
 from sare_utils import paper, plots
 from sare_utils.answers import final_line
 from sare_utils.chapter import Chapter, in_words, span
-from sare_utils.metrics import FEW
+from sare_utils.metrics import FEW, has_few
 from sare_utils.store import is_scored
 
 page = Chapter("01_generation", globals(), leads=True)
@@ -207,9 +207,7 @@ page.table(
 page.save("table_4_printed", printed, "Table 4, as printed: percent right.", 1)
 
 counts = {k: run.traces["correct"].dropna() for k, run in page.runs.items()}
-few = [
-    k for k, known in counts.items() if min(known.sum(), len(known) - known.sum()) < FEW
-]
+few = [k for k, known in counts.items() if has_few(~known.astype(bool))]
 if few:
     page.say(
         f"There are under {FEW} right or {FEW} wrong answers in {in_words(few)}, "

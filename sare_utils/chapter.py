@@ -21,7 +21,7 @@ from sare_utils import hub, paper, tables
 from sare_utils.errors import CannotCompute, SareError
 from sare_utils.latest import listed, open_runs
 from sare_utils.locations import RECORDED, output_dir
-from sare_utils.metrics import FEW, Ranking, enough_cases
+from sare_utils.metrics import FEW, Ranking, has_few
 from sare_utils.settings import Analysis, Settings
 from sare_utils.store import Run, load_run, load_runs, replacing
 from sare_utils.viewer import trace_html
@@ -85,7 +85,7 @@ class Chapter:
 
     def counted(self, rankings: Mapping[str, Ranking]) -> dict[str, Ranking]:
         """The rankings that go into means. Names those that do not."""
-        enough = enough_cases(rankings)
+        enough = {label: ranking for label, ranking in rankings.items() if not has_few(ranking.wrong)}
         if few := [label for label in rankings if label not in enough]:
             self.say(f"*Left out of means, with under {FEW} right or {FEW} wrong answers: {in_words(few)}.*")
         return enough

@@ -104,10 +104,6 @@ class Ranking:
         return pd.DataFrame(rows, columns=["method", "metric", "value", "low", "high"])
 
 
-def enough_cases(rankings: Mapping[str, Ranking]) -> dict[str, Ranking]:
-    return {label: ranking for label, ranking in rankings.items() if not has_few(ranking.wrong)}
-
-
 def summarise(draws: np.ndarray, null: float = 0) -> Estimate:
     """Of a statistic on the data, and then on each resample."""
     value, resampled = float(draws[0]), draws[1:]
