@@ -22,6 +22,7 @@ _EXPORTS = {
     "detector": ["Detector", "fit_detector", "load_detector"],
     "traces": ["load_traces"],
     "pipeline": ["ensure_run", "ensure_runs", "score"],
+    "resampling": ["resample"],
     "viewer": ["view"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -72,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     score.add_argument("--model", required=True, metavar="ID", help="Hub id or folder")
     score.add_argument("--requests", metavar="FILE", help="a batch job's input file")
     score.add_argument("--detector", metavar="FILE", help="from `sare fit`; gives each trace a p_wrong")
+    score.add_argument("--share", metavar="DIR", help="also copy its labelled steps here, as numbers alone")
     _add_settings(score, [setting for setting in fields(Settings) if setting.name in SCORING])
 
     about = "fit a detector of wrong answers on stored runs, and save it"
@@ -80,6 +81,16 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("folders", nargs="+", metavar="RUN_DIR", help="runs of one model, with graded traces")
     fit.add_argument("--out", required=True, metavar="FILE", help="the detector, as JSON")
     _add_settings(fit, [setting for setting in fields(Analysis) if setting.name == "K"])
+
+    about = "test whether writing a run's traces again from some step mends them"
+    again = commands.add_parser("resample", help=about, description=about, allow_abbrev=False)
+    again.set_defaults(command=_resample)
+    again.add_argument("run", metavar="RUN_DIR", help="a run from `sare run`")
+    again.add_argument("labelled", nargs="+", metavar="LABELLED_DIR", help="scored runs with labelled steps")
+    again.add_argument("--n", type=int, default=200, metavar="INT", help="the run's last traces to use (200)")
+    _add_settings(
+        again, [setting for setting in fields(Settings) if setting.name in ("device", "batch_size")]
+    )
 
     about = "build the book from stored runs, with no model and no network"
     book = commands.add_parser("book", help=about, description=about, allow_abbrev=False)
@@ -173,6 +184,10 @@ def _score(options: argparse.Namespace) -> None:
     asked = {"model": options.model, "trace_file": options.file, "request_file": options.requests}
     latest.remember(asked | settings, [run], out)
     print(f"A row for each trace is in {write_scores(run, out / 'tables' / 'scores')}")
+    if options.share:
+        from sare_utils.sharing import share_labelled_steps
+
+        share_labelled_steps(run, output_dir(options.share), analysis)
     _finish([run], options, analysis, out)
 
 
@@ -183,6 +198,17 @@ def _fit(options: argparse.Namespace) -> None:
     detector = fit_detector(load_runs(options.folders), Analysis(K=options.K).K)
     detector.save(options.out)
     print(f"Saved {detector} as {options.out}")
+
+
+def _resample(options: argparse.Namespace) -> None:
+    from sare_utils.resampling import resample
+    from sare_utils.store import load_run, load_runs
+    from sare_utils.voting import outcomes
+
+    chosen = Settings(n=options.n, device=options.device, batch_size=options.batch_size)
+    run, labelled = load_run(options.run), load_runs(options.labelled)
+    for name, rows in outcomes(resample(run, labelled, options.n, chosen.device, chosen.batch_size)).items():
+        print(f"{name}: {rows['right'].mean():.1%} right, for {rows['tokens'].mean():.0f} tokens a question")
 
 
 def _book(options: argparse.Namespace) -> None:

@@ -1,7 +1,7 @@
 """A fitted detector of wrong answers, and its file."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sare_utils import first_error
 from sare_utils.detection import Cases, stratified_splits
 from sare_utils.errors import SareError
 from sare_utils.metrics import FEW, require_both_classes
@@ -29,6 +30,7 @@ class Detector:
     trained_on: dict[str, int]  # graded traces of each run
     states: States
     stack: Stack
+    step_stack: Stack | None = None  # if the runs had labelled steps
 
     def __repr__(self) -> str:
         return f"Detector({digest(self._as_data())[:8]}, fitted on {sum(self.trained_on.values())} traces)"
@@ -36,10 +38,26 @@ class Detector:
     def p_wrong(self, run: Run) -> pd.Series:
         """Each trace's chance of being wrong, by id. NaN for one with no measured step. No label is read."""
         self.require_made_for(*run.measured_by)
-        cases, chances = Cases(run.traces, run.steps, grader=None), np.empty(0)
-        if len(cases.traces):
-            chances = self.stack.p_wrong(signals(cases, run.pooled))
-        return pd.Series(chances, cases.traces["id"], name="p_wrong").reindex(run.traces["id"])
+        return self.p_wrong_of(run.traces, run.steps, lambda: run.pooled)
+
+    def p_wrong_of(
+        self, traces: pd.DataFrame, steps: pd.DataFrame, pooled: Callable[[], pd.DataFrame]
+    ) -> pd.Series:
+        cases = Cases(traces, steps, grader=None)
+        chances = self.stack.p_wrong(signals(cases, pooled())) if len(cases.traces) else np.empty(0)
+        return pd.Series(chances, cases.traces["id"], name="p_wrong").reindex(traces["id"])
+
+    def suspect_steps(self, run: Run) -> pd.Series:
+        """By id, the step (from 1) likeliest to be the first wrong one, if the trace has a wrong one."""
+        self.require_made_for(*run.measured_by)
+        if self.step_stack is None:
+            raise SareError(
+                "This detector learned no steps. Fit one on traces with steps and first_error_step."
+            )
+        if run.steps.empty:
+            return pd.Series(dtype=int)
+        risk = self.step_stack.p_wrong(first_error.step_signals(run.steps, run.pooled))
+        return first_error.suspect_steps(run.steps, risk)
 
     def with_states(self, run: Run) -> pd.DataFrame:
         """The run's measured steps, each with its `state` among those of the training traces."""
@@ -65,20 +83,22 @@ class Detector:
         write_json(path, self._as_data())
 
     def _as_data(self) -> dict[str, Any]:
-        experts = {
-            name: {field: np.asarray(value).tolist() for field, value in expert._asdict().items()}
-            for name, expert in self.stack.experts.items()
-        }
         return {
             "detector_format": FORMAT,
             **{name: getattr(self, name) for name in ("model", "revision", "steps", "trained_on")},
             "centroids": self.states.centres.tolist(),
-            "calibration": {
-                "weights": dict(zip(experts, self.stack.weights.tolist(), strict=True)),
-                "intercept": self.stack.intercept,
-            },
-            "experts": experts,
+            **_stack_as_data(self.stack),
+            **({"first_error": _stack_as_data(self.step_stack)} if self.step_stack else {}),
         }
+
+
+def _stack_as_data(stack: Stack) -> dict[str, Any]:
+    experts = {
+        name: {field: np.asarray(value).tolist() for field, value in expert._asdict().items()}
+        for name, expert in stack.experts.items()
+    }
+    weights = dict(zip(experts, stack.weights.tolist(), strict=True))
+    return {"calibration": {"weights": weights, "intercept": stack.intercept}, "experts": experts}
 
 
 def _is_detector(path: Path) -> bool:
@@ -107,7 +127,9 @@ def fit_detector(runs: Run | Sequence[Run], k: int = 7) -> Detector:
     inner = stratified_splits(wrong, np.concatenate([cases.groups for _, cases in graded]), INNER_FOLDS)
     experts = {name: fit_expert(np.vstack([part[name] for part in parts]), wrong, inner) for name in DESIGN}
     trained_on = {run.path.name: len(cases.wrong) for run, cases in graded}
-    return Detector(*made.pop(), trained_on, states, fit_stack(experts, wrong, DESIGN))
+    return Detector(
+        *made.pop(), trained_on, states, fit_stack(experts, wrong, DESIGN), first_error.fit_step_stack(runs)
+    )
 
 
 def load_detector(file: str | Path) -> Detector:
@@ -122,17 +144,22 @@ def load_detector(file: str | Path) -> Detector:
 
 
 def _from_data(data: dict[str, Any]) -> Detector:
-    def numbers(value: Any) -> np.ndarray:
-        return np.asarray_chkfinite(value, float)
+    made = data["model"], data["revision"], data["steps"], dict(data["trained_on"])
+    of_steps = _stack_from_data(data["first_error"], first_error.DESIGN) if "first_error" in data else None
+    return Detector(*made, States(_numbers(data["centroids"])), _stack_from_data(data, DESIGN), of_steps)
 
+
+def _stack_from_data(data: dict[str, Any], design: Sequence[str]) -> Stack:
     def linear(fields: dict[str, Any]) -> Linear:
-        mean, scale, weights = numbers([fields["mean"], fields["scale"], fields["weights"]])
-        return Linear(mean, scale, weights, float(numbers(fields["intercept"])))
+        mean, scale, weights = _numbers([fields["mean"], fields["scale"], fields["weights"]])
+        return Linear(mean, scale, weights, float(_numbers(fields["intercept"])))
 
     experts = {name: linear(fields) for name, fields in data["experts"].items()}
-    if set(experts) != set(DESIGN):
+    if set(experts) != set(design):
         raise ValueError(f"its experts are {', '.join(experts)}")
-    weights = numbers([data["calibration"]["weights"][name] for name in experts])
-    stack = Stack(experts, weights, float(numbers(data["calibration"]["intercept"])))
-    states = States(numbers(data["centroids"]))
-    return Detector(data["model"], data["revision"], data["steps"], dict(data["trained_on"]), states, stack)
+    weights = _numbers([data["calibration"]["weights"][name] for name in experts])
+    return Stack(experts, weights, float(_numbers(data["calibration"]["intercept"])))
+
+
+def _numbers(value: Any) -> np.ndarray:
+    return np.asarray_chkfinite(value, float)

@@ -6,6 +6,7 @@ _PACKAGE = Path(__file__).resolve().parent
 # Holds book/, data/ and notebooks/: inside an installed wheel, or else the checkout.
 SOURCES = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
 RECORDED = SOURCES / "data" / "runs"
+RECORDED_STEPS = SOURCES / "data" / "labelled_steps"
 
 
 def output_dir(out: str | Path | None = None) -> Path:

@@ -24,6 +24,7 @@ _FIXED_CLOCK = (
     + "".join(f".replace('%{code}', '{date(2024, 7, 26):%{code}}')" for code in "aAbBdHImMpSyY")
     + " }}{% endmacro %}"
 )
+_FINAL_NORMS = ("norm", "ln_f", "norm_f", "final_layer_norm", "final_layernorm", "embedding_norm")
 UNLIMITED = 2**31
 
 
@@ -148,6 +149,15 @@ class LanguageModel:
         with self._head_input(lambda _: head_input[None]):
             one_token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
             return self.model(input_ids=one_token, use_cache=False).logits[0]
+
+    def lens(self, states: Tensor) -> Tensor:
+        """The logit lens: the logits that a block's output would give, if that block were the last."""
+        decoder = self.model.get_decoder()
+        norms = [m for name, m in decoder.named_children() if name in _FINAL_NORMS]
+        if len(norms) != 1:
+            raise SareError(f"Cannot find the final norm of this {type(decoder).__name__}.")
+        # The fast path's architectures do nothing after the head, and the tail costs a pass.
+        return (self.stock_logits if self.why_stock else self.head)(norms[0](states))
 
     @contextmanager
     def _head_input(self, change: Callable[[Tensor], Tensor]) -> Iterator[None]:

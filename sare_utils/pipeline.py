@@ -111,7 +111,10 @@ def _store_p_wrong(path: Path, detector: "Detector") -> None:
     with (folder := RunFolder(path)).writing():
         run = load_run(path)
         traces = folder.table("traces").to_pandas()
-        folder.put("traces", traces.assign(p_wrong=traces["id"].map(detector.p_wrong(run))))
+        found = {"p_wrong": traces["id"].map(detector.p_wrong(run))}
+        if detector.step_stack:
+            found["suspect_step"] = traces["id"].map(detector.suspect_steps(run)).astype("Int64")
+        folder.put("traces", traces.drop(columns="suspect_step", errors="ignore").assign(**found))
         write_json(path / "manifest.json", run.manifest | {"detector": repr(detector)})
 
 
@@ -148,8 +151,11 @@ def _ensure_all(
             runs.append(load_run(path, len(sample.rows)))
             report_gaps(runs[-1].traces[["id", "unmeasured", "undefined_steps"]].to_dict("records"))
         if settings.study:
+            from sare_utils.deep_thinking import ensure_deep_thinking
             from sare_utils.study import ensure_study
 
+            for run in runs[-len(samples) :]:
+                ensure_deep_thinking(run, settings.study, load)
             ensure_study(runs[-len(samples)], settings.study, load)
     return runs
 

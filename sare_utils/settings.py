@@ -64,7 +64,7 @@ class Settings:
     batch_size: int | None = _setting(None, int, "most sequences at once (from the free memory)", 1)
     columns: dict[str, str] | None = _setting(None, dict, "the column of your file that has a role")
     kind: str | None = _setting(None, str, f"how to grade your file: {', '.join(KINDS)} (from its answers)")
-    study: int | None = _setting(None, int, "traces for the ablations that need the model again (none)", 1)
+    study: int | None = _setting(None, int, "traces to read again, for what needs the model (none)", 1)
 
     def __post_init__(self) -> None:
         _check_fields(self)

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sare_utils.errors import SareError
+from sare_utils.first_error import step_table
 from sare_utils.rivals import learned_scores
 from sare_utils.settings import Analysis
-from sare_utils.store import Run, RunFolder, write_json
+from sare_utils.store import Run, RunFolder, plain_name, write_json
 
-_SHARED = ("traces", "steps", "study", "example")
+_SHARED = ("traces", "steps", "study", "example", "deep_thinking", "resampling", "suspects")
 
 
 def share(runs: Sequence[Run], folder: Path, analysis: Analysis) -> None:
@@ -25,3 +26,10 @@ def share(runs: Sequence[Run], folder: Path, analysis: Analysis) -> None:
         part = len(run.traces) / len(source.ids("traces"))
         seconds = {"seconds": round(run.manifest.get("seconds", 0) * part, 2), "unfinished": False}
         write_json(copy.path / "manifest.json", run.manifest | seconds)
+
+
+def share_labelled_steps(run: Run, folder: Path, analysis: Analysis) -> None:
+    """Others wrote these traces, so only numbers go along."""
+    copy = RunFolder(folder / plain_name(run.label))
+    copy.put("labelled_steps", step_table(run, analysis))
+    write_json(copy.path / "manifest.json", run.manifest)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from sare_utils.columns import CONFIDENCE_COLUMNS
 from sare_utils.detection import Cases
@@ -11,7 +12,7 @@ GEOMETRY = (SARE, "energy beside length", "depth profile")
 PLAIN = ("length", "confidence")
 MEAN_STATES = ("mean state, middle", "mean state, late")
 LAST_STATES = ("last step's state, middle", "last step's state, late")
-_CONFIDENCES = [name for name in CONFIDENCE_COLUMNS if name != "neg_perplexity"]  # it repeats another
+CONFIDENCES = [name for name in CONFIDENCE_COLUMNS if name != "neg_perplexity"]  # it repeats another
 
 
 def signals(cases: Cases, pooled: pd.DataFrame) -> dict[str, np.ndarray]:
@@ -22,21 +23,14 @@ def signals(cases: Cases, pooled: pd.DataFrame) -> dict[str, np.ndarray]:
         """Of (steps, features) values: the first step's, the mean, and the last step's."""
         return np.array([np.hstack([own[0], own.mean(0), own[-1]]) for own in cases.by_trace(values)])
 
-    sizes, confidence = np.log(steps[["n_tokens"]].to_numpy(float)), steps[_CONFIDENCES].to_numpy(float)
+    sizes, confidence = np.log(steps[["n_tokens"]].to_numpy(float)), steps[CONFIDENCES].to_numpy(float)
     energies = steps[["energy", "energy_debiased"]].to_numpy(float)
     last = steps.groupby("id", sort=False)["step"].last()
-    states = pooled.set_index(["id", "step", "layer"])["state"]
-
-    def state(step: int | np.ndarray, layer: int) -> np.ndarray:
-        wanted = pd.DataFrame({"id": traces["id"], "step": step, "layer": layer})
-        return np.stack(states.loc[pd.MultiIndex.from_frame(wanted)].to_numpy())
-
-    middle, late = pooled["layer"].min(), pooled["layer"].max()
     return {
         "length": np.log1p(traces[["n_tokens", "n_steps", "question_tokens"]].to_numpy(float)),
         "confidence": np.column_stack(
             [
-                traces[_CONFIDENCES].to_numpy(float),
+                traces[CONFIDENCES].to_numpy(float),
                 by_position(confidence),
                 [own.min(0) for own in cases.by_trace(confidence)],
             ]
@@ -44,8 +38,15 @@ def signals(cases: Cases, pooled: pd.DataFrame) -> dict[str, np.ndarray]:
         # With the steps' lengths beside them, a linear model can take length out of the energies.
         "energy beside length": by_position(np.column_stack([energies, sizes])),
         "depth profile": by_position(np.log(np.array(steps["depth_profile"].tolist()).clip(1e-7))),
-        "mean state, middle": state(0, middle),
-        "mean state, late": state(0, late),
-        "last step's state, middle": state(last.to_numpy(), middle),
-        "last step's state, late": state(last.to_numpy(), late),
+        **dict(zip(MEAN_STATES, pooled_states(pooled, traces["id"], 0), strict=True)),
+        **dict(zip(LAST_STATES, pooled_states(pooled, traces["id"], last.to_numpy()), strict=True)),
     }
+
+
+def pooled_states(pooled: pd.DataFrame, ids: pd.Series, steps: ArrayLike) -> list[np.ndarray]:
+    """The middle and the late (rows, d) mean states of these steps. Step 0 is the whole response."""
+    states = pooled.set_index(["id", "step", "layer"])["state"]
+    places = (
+        pd.DataFrame({"id": ids, "step": steps, "layer": at}) for at in pooled["layer"].agg(["min", "max"])
+    )
+    return [np.stack(states.loc[pd.MultiIndex.from_frame(wanted)].to_numpy()) for wanted in places]

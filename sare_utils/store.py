@@ -23,7 +23,7 @@ from sare_utils.problems import BENCHMARKS, in_seeded_order
 FORMAT = 1
 # `pending` holds traces that are generated and not yet measured. `traces` is merged after the tables
 # that it refers to, so that a reader never finds a trace without its steps.
-TABLES = ("problems", "steps", "pooled", "traces", "pending")
+TABLES = ("problems", "steps", "pooled", "traces", "pending", "draws")
 _ROW_GROUP_BYTES = 2**24
 
 
@@ -79,7 +79,7 @@ class Run:
         if not folder.file(table).exists():
             return None
         rows = folder.table(table).to_pandas()
-        return rows[rows["id"].isin(self.traces["id"])].reset_index(drop=True)
+        return rows[rows["id"].isin(self.traces["id"])].reset_index(drop=True) if "id" in rows else rows
 
     @property
     def pooled(self) -> pd.DataFrame:

@@ -88,6 +88,7 @@ def write_scores(run: Run, folder: Path) -> Path:
     energies = run.steps.groupby("id")["energy"].agg(mean_energy="mean", last_energy="last")
     names = [
         "p_wrong",
+        "suspect_step",
         "correct",
         "answer",
         "n_tokens",

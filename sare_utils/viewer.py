@@ -33,14 +33,14 @@ def trace_html(trace: pd.Series, steps: pd.DataFrame, first_layer: int = 1) -> s
     own = steps.assign(rank=steps["energy"].rank(pct=True))[steps["id"] == trace["id"]]
     question, response = trace.get("question"), trace["response"]
     rows = [_plain(question, "font-weight:600")] if isinstance(question, str) else []
-    shown = 0
+    shown, suspect = 0, trace.get("suspect_step")
     for step in own.to_dict("records"):
         if response[step["start"] : step["end"]] == step["text"]:  # a tokenizer may have moved the offsets
             rows.append(_plain(response[shown : step["start"]], "opacity:.6"))
             shown = step["end"]
         else:
             shown = len(response)
-        rows.append(_step(step, first_layer))
+        rows.append(_step(step, first_layer, pd.notna(suspect) and step["step"] == int(suspect)))
     rows += [_plain(response[shown:], "opacity:.6"), _plain(_verdict(trace), "font-style:italic")]
     edge = "#949494" if pd.isna(trace["correct"]) else "#0173b2" if trace["correct"] else "#de8f05"
     return (
@@ -67,7 +67,7 @@ def _plain(text: str, style: str) -> str:
     return f'<div style="{_TEXT};{style}">{escape(text.strip())}</div>' if text.strip() else ""
 
 
-def _step(step: Row, first_layer: int) -> str:
+def _step(step: Row, first_layer: int, is_suspect: bool) -> str:
     note, hover, shade, strip = "energy undefined", f"{step['n_tokens']} tokens", 0.0, ""
     if pd.notna(step["energy"]):
         note, shade = f"energy {step['energy']:.2f}", 0.03 + 0.42 * step["rank"]
@@ -78,9 +78,11 @@ def _step(step: Row, first_layer: int) -> str:
         strip = "".join(_term(layer, term) for layer, term in enumerate(step["depth_profile"], first_layer))
     if pd.notna(step.get("state")):
         note += f", state {step['state']:.0f}"
+    note += "<br><b>suspect step</b>" * is_suspect
+    frame = ";outline:2px solid #d55e00;outline-offset:-2px" * is_suspect
     return (
         '<div style="display:flex;flex-wrap:wrap;gap:0 .7em;margin:3px 0">'
-        f'<div title="{escape(hover)}" style="{_TEXT};background:rgba(2,158,115,{shade:.2f})">'
+        f'<div title="{escape(hover)}" style="{_TEXT};background:rgba(2,158,115,{shade:.2f}){frame}">'
         f'{escape(step["text"].strip())}</div><div style="flex:0 0 12em;font-size:.8em">{note}'
         f'<div style="display:flex;height:12px">{strip}</div></div></div>'
     )

@@ -71,9 +71,21 @@ def decode(lm: LanguageModel, job: Decoding, budget: int) -> None:
                 activations = cache.activations(done.first + done.n_prompt, len(response))
                 job.on_finish(done.request, response, activations)
                 live.remove(done)
-                cache.release(done.first)
+                if job.queue and _is_same_task(job.queue[0], done.request):
+                    # A retry takes over the slot, which holds its prompt already.
+                    own = done.tokens[: done.n_prompt]
+                    retry = job.queue.popleft()
+                    live.append(
+                        _Sequence(retry, done.first, done.shares, own, len(own), Drafter(), len(own) - 1)
+                    )
+                else:
+                    cache.release(done.first)
     finally:
         job.queue.extendleft(sequence.request for sequence in reversed(live))
+
+
+def _is_same_task(one: Request, other: Request) -> bool:
+    return one.prompt == other.prompt and one.limit == other.limit
 
 
 def _advance(cache: SlotCache, live: list[_Sequence], job: Decoding) -> list[_Sequence]:
