@@ -12,11 +12,15 @@ parts:
   - caption: Beyond the paper
     chapters:
       - file: 07_rivals
+      - file: 08_steps
   - caption: Manual
     chapters:
       - file: running
       - file: scoring
       - file: detector
+      - file: notebooks
+      - file: clusters
+      - file: publishing
       - file: python
       - file: runs
       - file: choices

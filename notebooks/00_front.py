@@ -35,6 +35,8 @@ dtype = None
 device = None
 batch_size = None
 study = None
+jobs = None
+slurm = None
 out = None
 stored = None
 K = 7  # number of states
@@ -159,6 +161,7 @@ page.say("\n".join(f"- {sentence}" for sentence in paper.observations().values()
 # | [Detection](05_detection.ipynb) | Does energy predict a wrong answer? |
 # | [Ablations](06_ablations.ipynb) | How much does each choice matter? |
 # | [Rivals](07_rivals.ipynb) | What is the best way to tell that an answer is wrong? |
+# | [Steps](08_steps.ipynb) | Which step went wrong, and can we mend it? |
 #
 # This is an independent implementation, written from the paper's text. Every result is computed when the book is built, and so are the
 # sentences that read it. You can [run it for your own model](running.md), or [score traces that you have](scoring.md).

@@ -38,6 +38,8 @@ dtype = None  # (the fastest safe choice, here and in the next two)
 device = None
 batch_size = None
 study = None  # traces to read again, for the cells that need a live model
+jobs = None  # processes, one for each GPU, or Slurm jobs
+slurm = None  # options of sbatch, such as {"partition": "gpu"}
 out = None  # (output/)
 stored = None  # folders of stored runs, to read in place of all the above
 

@@ -38,6 +38,8 @@ dtype = None
 device = None
 batch_size = None
 study = None
+jobs = None
+slurm = None
 out = None
 stored = None
 K = 7  # number of states
@@ -46,13 +48,17 @@ folds = 5
 repeats = 3
 
 # %% tags=["hide-input"]
+from contextlib import suppress
+
 import numpy as np
+import pandas as pd
 
 from sare_utils import calibration, plots, rivals
 from sare_utils.chapter import Chapter, in_words, span
 from sare_utils.detection import BASELINES, DUMMY
+from sare_utils.errors import CannotCompute
 from sare_utils.metrics import mean_draws, summarise
-from sare_utils.rivals import ALONE, OURS, PROBE, PUBLISHED, STACKS, TRAINED_ON
+from sare_utils.rivals import ALONE, DEEP, OURS, PROBE, PUBLISHED, STACKS, TRAINED_ON
 from sare_utils.signals import GEOMETRY
 
 page = Chapter("07_rivals", globals(), compares=True)
@@ -67,6 +73,7 @@ page.say_sources()
 # - **Least log-probability**: that of the single most surprising token.
 # - **DeepConf** ([Fu et al.](references.md)): how sharply the 20 likeliest tokens fall away.
 # - **CoE-R** and **CoE-C** ([Wang et al.](references.md)): how far the response's mean state moves and turns, layer by layer.
+# - **Deep-Thinking Ratio** ([Chen et al.](references.md)): the share of tokens that the model settles on only in its last layers. Higher should mean right.
 #
 # SARE's detector learns from labelled traces, so its fair rival learns too. The **linear probe** is a logistic regression on the response's
 # mean hidden state, two thirds of the way up the model.
@@ -128,7 +135,8 @@ def by_method(means):
 # %% [markdown]
 # ## The leaderboard
 #
-# Every score is judged on the same traces, and every learned one under cross-validation.
+# Every score is judged on the same traces, and every learned one under cross-validation. The exception is the Deep-Thinking Ratio, marked †,
+# which is too costly to take for every trace.
 # A learned score can also pick up which kinds of question are easy, such as those answered by yes or no. That finds wrong answers, though it says little about reasoning.
 
 # %% tags=["hide-input"]
@@ -142,7 +150,21 @@ needs |= dict.fromkeys(["CoE-R", "CoE-C"], "every layer")
 needs |= {PUBLISHED: "every layer, labels", PROBE: "one layer, labels"}
 needs |= {OURS: "logits, two layers, labels"}
 
+passes = {name: float(name not in list(needs)[:3]) for name in needs}
 means = means_of(needs)
+
+deep = {}
+for label, board in counted.items():
+    with suppress(CannotCompute):
+        deep[board] = rivals.with_deep_thinking(page.runs[label], board)
+if has_deep := bool(deep) and len(deep) == len(counted):
+    ratios = pd.concat(page.runs[label].extra("deep_thinking") for label in counted)
+    needs[f"{DEEP} †"], passes[f"{DEEP} †"] = (
+        "logits of most layers",
+        ratios["passes"].mean(),
+    )
+    for group, members in groups.items():
+        means[group][f"{DEEP} †"] = summarise(mean_auroc(map(deep.get, members), DEEP))
 page.figure(
     "leaderboard",
     plots.intervals,
@@ -152,19 +174,38 @@ page.figure(
     null=0.5,
 )
 rows = {
-    name: row | {"cost: it needs": needs[name]}
+    name: row | {"it needs": needs[name], "passes": f"{passes[name]:.2g}"}
     for name, row in by_method(means).items()
 }
 page.table(
-    "leaderboard", rows, "The same in numbers. None takes more than one forward pass."
+    "leaderboard",
+    rows,
+    "The same in numbers, with the cost in forward passes over the response, counted from the matrix products. "
+    "A model that writes the trace itself has made the first pass already.",
 )
+if has_deep:
+    gap = summarise(
+        mean_auroc(deep.values(), DEEP) - mean_auroc(deep.values(), "Entropy")
+    )
+    page.say(
+        f"† On the first {span((b.wrong.sum() for b in deep.values()), '.0f')} wrong and "
+        f"{span(((~b.wrong).sum() for b in deep.values()), '.0f')} right answers of each run. "
+        "A token is *deep* if no layer in the first 85% of the depth comes within 0.5 bits (Jensen-Shannon) of the last layer's prediction, "
+        f"which holds for {ratios['ratio'].mean():.0%} of tokens. On the same traces, its AUROC minus entropy's is {gap}."
+    )
+else:
+    page.say(
+        "† Left out here. It needs the model again, which the setting `study` asks for."
+    )
 
 # %% [markdown]
 # We set ourselves two aims for the untouched runs: to be 0.10 above SARE's detector, and 0.03 above the best single rival.
 
 # %% tags=["hide-input"]
 for group, members in groups.items():
-    best = max(needs.keys() - {OURS}, key=lambda name: means[group][name].value)
+    best = max(
+        needs.keys() - {OURS, f"{DEEP} †"}, key=lambda name: means[group][name].value
+    )
     lines = [f"On the **{group}**, our lead in AUROC:", ""]
     for rival, aim in ((PUBLISHED, 0.10), (best, 0.03)):
         lead = summarise(mean_auroc(members, OURS) - mean_auroc(members, rival))
@@ -340,4 +381,4 @@ else:
     )
 
 # %% [markdown]
-# To fit one on your own traces and use it on new ones, see [Find wrong answers](detector.md).
+# To fit one on your own traces and use it on new ones, see [Find wrong answers](detector.md). [The next chapter](08_steps.ipynb) asks which step went wrong.

@@ -47,7 +47,7 @@ class Chapter:
         )
         runs = _told_apart(_open(parameters, self.out, leads))
         self.all_runs = {run.label: replace(run, steps=_with_layers(run, self.analysis)) for run in runs}
-        self.is_recorded = all(run.path.is_relative_to(RECORDED) for run in runs)
+        self.is_recorded = all(run.is_recorded for run in runs)
         models = [hub.model_name(model) for model in listed(parameters["model"] or [])]
         if self.is_recorded and not (models or compares):
             models = [runs[0].manifest["generation"]["model"]]
@@ -95,12 +95,13 @@ class Chapter:
 
         def candidates() -> Iterator[Run]:
             yield from self.runs.values()
-            yield from sorted(load_runs([RECORDED]), key=lambda run: run.model not in self.models)
+            holders = [file.parent for file in sorted(RECORDED.glob(f"*/*/{table}.parquet"))]
+            yield from sorted(load_runs(holders), key=lambda run: run.model not in self.models)
 
         for run in candidates():
             if (rows := run.extra(table)) is not None and len(rows):
                 return run, rows
-        raise SareError(f"No run has the table {table}. Set the parameter study, to 32 or so, to make it.")
+        raise SareError(f"Neither your runs nor the recorded ones in {RECORDED} have the table {table}.")
 
     def say(self, text: str) -> None:
         display(Markdown(text))

@@ -80,6 +80,5 @@ class _LensMeter(Meter):
 
         groups = torch.arange(len(states), device=states.device).split(max(1, 2**23 // lm.vocabulary))
         deep = sum(len(deep_tokens(logits_at, tokens, lm.n_layers)) for tokens in groups)
-        if len(states):
-            extra = unembedded / len(states) * lm.vocabulary * lm.width / lm.n_parameters
-            self.found.append({"id": trace["id"], "ratio": deep / len(states), "passes": 1 + extra})
+        extra = unembedded / len(states) * lm.vocabulary * lm.width / lm.n_parameters
+        self.found.append({"id": trace["id"], "ratio": deep / len(states), "passes": 1 + extra})

@@ -7,3 +7,7 @@ class SareError(ValueError):
 
 class CannotCompute(SareError):
     """The data is too little, or too uniform, for this result. The book says so and carries on."""
+
+
+class InUse(SareError):
+    """Another process holds a run's lock."""

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import torch
 
 from sare_utils.errors import SareError
@@ -50,8 +51,6 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    import psutil  # a GPU machine can do without it
-
     return min(psutil.virtual_memory().available, _container_headroom())
 
 

@@ -77,7 +77,7 @@ def _pick(runs: list[Run], asked: Request) -> list[Run]:
 def _has_settings(run: Run, asked: Mapping[str, Any]) -> bool:
     made = run.manifest["generation"] | run.manifest["measurement"]
     deciding = [name for name in (*DECODING, "dtype", "steps", "kind", "columns") if name in asked]
-    is_whole = made["dataset"] == "strategyqa" and run.path.is_relative_to(RECORDED)  # it has under 800
+    is_whole = made["dataset"] == "strategyqa" and run.is_recorded  # it has under 800
     study = run.extra("study") if asked.get("study") else None
     return (
         all(made.get(name) == asked[name] for name in deciding)

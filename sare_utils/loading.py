@@ -28,9 +28,10 @@ def load_model(
     wanted = dtype and getattr(torch, dtype_name(dtype))
     if not isinstance(model, str | Path):
         return _wrap(model, tokenizer, wanted, device)
-    place = hardware.choose_device(device)
+    place = hardware.choose_device(None if device == "auto" else device)
     name = hub.model_name(model)
     folder, revision = hub.fetch_model(name, revision)
+    spreading = _spreading(folder, place, device)
     had_bars = transformers_logging.is_progress_bar_enabled()
     transformers_logging.disable_progress_bar()
     try:
@@ -42,10 +43,11 @@ def load_model(
             trust_remote_code=False,
             use_safetensors=True,
             output_loading_info=True,
+            **spreading,
         )
-        loaded, report = result[0].to(place), result[1]
+        loaded, report = result[0] if spreading else result[0].to(place), result[1]
     except torch.OutOfMemoryError as error:
-        raise SareError(f"{name} does not fit on {place}. Choose a smaller model, or device cpu.") from error
+        raise SareError(f"{name} does not fit on {place}. Choose device auto, or a smaller model.") from error
     except (OSError, ValueError) as error:
         raise SareError(
             f"Cannot load {name}. It must be a causal language model with safetensors weights that "
@@ -64,6 +66,18 @@ def load_model(
     return lm
 
 
+def _spreading(folder: Path, place: torch.device, device: str | None) -> dict[str, Any]:
+    """Arguments that spread a model over the GPUs, and then main memory, if it is too large for one."""
+    if place.type != "cuda" or device not in (None, "auto"):
+        return {}
+    # The rest of each card is for the cache.
+    cards = range(torch.cuda.device_count())
+    room = {card: int(0.75 * hardware.free_memory(torch.device("cuda", card))) for card in cards}
+    if device is None and sum(file.stat().st_size for file in folder.glob("*.safetensors")) < room[0]:
+        return {}
+    return {"device_map": "auto", "max_memory": {**room, "cpu": hardware.free_memory(torch.device("cpu"))}}
+
+
 def default_dtype(config: Any, device: torch.device) -> torch.dtype:
     if hardware.has_fast_bfloat16(device):
         return torch.bfloat16
@@ -74,7 +88,9 @@ def default_dtype(config: Any, device: torch.device) -> torch.dtype:
 def _wrap(model: Any, tokenizer: Any, dtype: Any, device: str | None) -> LanguageModel:
     if not hasattr(model, "generate") or tokenizer is None:
         raise SareError("Give a Hub id, a folder, or a loaded causal language model and its tokenizer.")
-    if dtype not in (None, model.dtype) or (device and torch.device(device).type != model.device.type):
+    if dtype not in (None, model.dtype) or (
+        device not in (None, "auto") and torch.device(str(device)).type != model.device.type
+    ):
         raise SareError(
             f"The model is loaded as {model.dtype} on {model.device}, and is never cast or moved. "
             "Leave out dtype and device, or load it as you want it."

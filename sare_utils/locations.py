@@ -10,8 +10,9 @@ RECORDED_STEPS = SOURCES / "data" / "labelled_steps"
 
 
 def output_dir(out: str | Path | None = None) -> Path:
-    """`out`, or by default `output/`. Jupyter starts in `notebooks/`, and shares the checkout's output."""
+    """`out`, or by default `output/`. Jupyter starts in `notebooks/`, and shares the output beside it."""
     if out is not None:
         return Path(out).expanduser().resolve()
     here = Path.cwd().resolve()
-    return (SOURCES if here == SOURCES / "notebooks" else here) / "output"
+    among_chapters = here.name == "notebooks" and any(here.glob("01_generation.*"))
+    return (here.parent if among_chapters else here) / "output"

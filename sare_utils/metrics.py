@@ -75,7 +75,8 @@ class Ranking:
         for name, score in scores.items():
             if not np.isfinite(score).all():
                 raise CannotCompute(f"{name} is not finite for every trace")
-        weights = resampled_weights(np.arange(len(wrong)) if groups is None else groups)
+        self.groups = np.arange(len(wrong)) if groups is None else groups
+        weights = resampled_weights(self.groups)
         weights = weights[:, weights[self.wrong].any(0) & weights[~self.wrong].any(0)]
         # A few resamples at a time stay in the processor's cache.
         self._weights = [np.ascontiguousarray(part) for part in np.array_split(weights, 32, axis=1)]

@@ -74,7 +74,7 @@ class Recorder:
         finally:
             self._save()
         self.folder.merge()
-        self.manifest["unfinished"] = bool(self.folder.ids("problems") - self.folder.ids("traces"))
+        self.manifest["unfinished"] = self.folder.is_unfinished
         write_json(self.folder.path / "manifest.json", self.manifest)
 
     @staticmethod

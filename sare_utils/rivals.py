@@ -18,7 +18,7 @@ from sare_utils.signals import GEOMETRY, LAST_STATES, MEAN_STATES, PLAIN, SARE, 
 from sare_utils.stacking import DESIGN, INNER_FOLDS, fit_expert, fit_stack
 from sare_utils.store import Run
 
-PROBE, OURS, PUBLISHED = "Linear probe", "Ours", "SARE + count"
+PROBE, OURS, PUBLISHED, DEEP = "Linear probe", "Ours", "SARE + count", "Deep-Thinking Ratio"
 # Beside the paper's baselines: each score's column, and the sign that makes higher mean wrong.
 UNTRAINED = {
     "Question length": ("question_tokens", 1),
@@ -61,6 +61,16 @@ def leaderboard(run: Run, learned: pd.DataFrame | None, analysis: Analysis) -> R
     for method, rows in learned.groupby("method", sort=False):
         scores[method] = rows.pivot(index="repeat", columns="id", values="score")[ids].to_numpy(float)
     return Ranking(cases.wrong, scores, cases.groups)
+
+
+def with_deep_thinking(run: Run, board: Ranking) -> Ranking:
+    """The run's `leaderboard` on just the traces that have a Deep-Thinking Ratio, with that score added."""
+    if (ratios := run.extra("deep_thinking")) is None:
+        raise CannotCompute("it needs the model again, which the setting `study` asks for")
+    ratio = Cases(run.traces, run.steps).traces["id"].map(ratios.set_index("id")["ratio"]).to_numpy(float)
+    kept = ~np.isnan(ratio)
+    scores = {name: np.asarray(score)[..., kept] for name, score in board.scores.items()}
+    return Ranking(board.wrong[kept], scores | {DEEP: -ratio[kept]}, board.groups[kept])
 
 
 def learned_scores(runs: Sequence[Run], analysis: Analysis) -> list[pd.DataFrame | None]:

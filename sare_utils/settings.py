@@ -60,14 +60,21 @@ class Settings:
     allow_truncation: bool = _setting(False, bool, "carry on though most traces hit the token limit")
     steps: str = _setting("auto", str, f"how to split a response: {', '.join(STEP_MODES)}")
     dtype: str | None = _setting(None, str, "float32, bfloat16 or float16 (the fastest safe one)")
-    device: str | None = _setting(None, str, "cpu, cuda, cuda:1, mps, ... (the fastest one)")
+    device: str | None = _setting(
+        None, str, "cpu, cuda, cuda:1, mps, or auto for every GPU (the fastest one)"
+    )
     batch_size: int | None = _setting(None, int, "most sequences at once (from the free memory)", 1)
     columns: dict[str, str] | None = _setting(None, dict, "the column of your file that has a role")
     kind: str | None = _setting(None, str, f"how to grade your file: {', '.join(KINDS)} (from its answers)")
     study: int | None = _setting(None, int, "traces to read again, for what needs the model (none)", 1)
+    jobs: int | None = _setting(None, int, "split the work: a process for each GPU, or so many Slurm jobs", 1)
+    slurm: dict[str, str] | None = _setting(None, dict, "run as a Slurm array, with these options of sbatch")
 
     def __post_init__(self) -> None:
         _check_fields(self)
+        for name, value in (self.slurm or {}).items():
+            if not re.fullmatch(r"[a-z_-]+=.+", f"{name}={value}"):
+                raise SareError(f"A Slurm option looks like partition=gpu, not {f'{name}={value}'!r}.")
         if not 0 < self.top_p <= 1:
             raise SareError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
         if self.steps not in STEP_MODES:

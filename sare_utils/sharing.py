@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import pandas as pd
+
 from sare_utils.errors import SareError
 from sare_utils.first_error import step_table
+from sare_utils.locations import RECORDED_STEPS
 from sare_utils.rivals import learned_scores
 from sare_utils.settings import Analysis
-from sare_utils.store import Run, RunFolder, plain_name, write_json
+from sare_utils.store import Run, RunFolder, plain_name, read_manifest, write_json
 
 _SHARED = ("traces", "steps", "study", "example", "deep_thinking", "resampling", "suspects")
+_TITLES = {"mr_gsm8k.jsonl": "MR-GSM8K", "processbench_gsm8k.jsonl": "ProcessBench"}
 
 
 def share(runs: Sequence[Run], folder: Path, analysis: Analysis) -> None:
@@ -33,3 +37,13 @@ def share_labelled_steps(run: Run, folder: Path, analysis: Analysis) -> None:
     copy = RunFolder(folder / plain_name(run.label))
     copy.put("labelled_steps", step_table(run, analysis))
     write_json(copy.path / "manifest.json", run.manifest)
+
+
+def recorded_steps() -> tuple[str, dict[str, pd.DataFrame]]:
+    """The model that read the recorded labelled steps, and their tables by dataset."""
+    made = {folder: read_manifest(folder)["generation"] for folder in sorted(RECORDED_STEPS.glob("*/"))}
+    (model,) = {Path(each["model"]).name for each in made.values()}
+    return model, {
+        _TITLES[each["dataset"]]: RunFolder(folder).table("labelled_steps").to_pandas()
+        for folder, each in made.items()
+    }

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import pandas as pd
 import pyarrow as pa
@@ -17,7 +18,8 @@ import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from sare_utils.columns import STEP_COLUMNS, Row
-from sare_utils.errors import SareError
+from sare_utils.errors import InUse, SareError
+from sare_utils.locations import RECORDED
 from sare_utils.problems import BENCHMARKS, in_seeded_order
 
 FORMAT = 1
@@ -53,6 +55,10 @@ class Run:
     @property
     def dataset(self) -> str:
         return self.label.partition(" on ")[2]
+
+    @property
+    def is_recorded(self) -> bool:
+        return self.path.is_relative_to(RECORDED)
 
     @property
     def measured_by(self) -> tuple[str, str, str]:
@@ -145,7 +151,7 @@ def find_runs(folders: Sequence[str | Path]) -> list[Path]:
     found = []
     for folder in folders:
         tables = sorted(Path(folder).resolve().rglob("traces.parquet"))
-        runs = [file.parent for file in tables if file.parent.parent.name != "parts"]
+        runs = [file.parent for file in tables if file.parent.parent.name not in ("parts", "shards")]
         if not runs:
             raise SareError(f"There is no finished run under {folder}. Make one with `sare run`.")
         found += runs
@@ -163,7 +169,7 @@ def load_runs(folders: Sequence[str | Path]) -> list[Run]:
 @contextmanager
 def replacing(file: Path) -> Iterator[Path]:
     """A path to write, which becomes `file` whole or not at all."""
-    draft = file.with_name(f".{file.name}.{os.getpid()}.draft")
+    draft = file.with_name(f".{file.name}.{uuid4().hex[:8]}.draft")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         yield draft
@@ -205,6 +211,10 @@ class RunFolder:
     def ids(self, table: str) -> set[str]:
         return {row["id"] for row in self.rows(table, ["id"])}
 
+    @property
+    def is_unfinished(self) -> bool:
+        return bool(self.ids("problems") - self.ids("traces"))
+
     def put(self, table: str, rows: pd.DataFrame) -> None:
         """Write a whole table, in place of any that was there."""
         with replacing(self.file(table)) as draft:
@@ -219,7 +229,7 @@ class RunFolder:
         try:
             lock.acquire(timeout=0)
         except Timeout as error:
-            raise SareError(f"Another process is writing {self.path}. Wait for it, or stop it.") from error
+            raise InUse(f"Another process is writing {self.path}. Wait for it, or stop it.") from error
         try:
             self.merge()
             try:

@@ -19,11 +19,11 @@ def outcomes(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """From `resample`'s table: for each strategy, whether each question ends `right`, and its `tokens`."""
 
     def outcome(answers: pd.DataFrame, weighted: bool = False) -> pd.DataFrame:
-        rows = {
-            question: {"right": vote(own, weighted), "tokens": own["n_tokens"].sum()}
+        rows = [
+            {"problem_id": question, "right": vote(own, weighted), "tokens": own["n_tokens"].sum()}
             for question, own in answers.groupby("problem_id")
-        }
-        return pd.DataFrame.from_dict(rows, orient="index")
+        ]
+        return pd.DataFrame(rows)
 
     strategies = dict(list(table.groupby("strategy", sort=False)))
     whole = strategies.pop(FROM_START)

@@ -14,6 +14,7 @@ import pandas as pd
 import papermill
 import pytest
 from playwright.sync_api import sync_playwright
+from pypdf import PdfReader
 
 import sare_utils as sare
 from sare_utils import book, cli
@@ -22,6 +23,7 @@ from sare_utils.locations import SOURCES
 SCRIPTS = sorted((SOURCES / "notebooks").glob("*.py"))
 CHAPTER = {script.stem[:2]: script for script in SCRIPTS}
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PUBLISH = ["--pdf", "--repository", "https://example.invalid/owner/book"]
 HOSTILE = (
     r'<script>window.hacked=1</script><img src="https://example.invalid/a"> $\nonsense{$ \(\bad\) =1+1 "'
     " `code` ```{raw} html"
@@ -39,7 +41,9 @@ def built(tmp_path_factory):
 def recorded(tmp_path_factory):
     out = tmp_path_factory.mktemp("recorded")
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(out / "no-models")}
-    subprocess.run([sys.executable, "-m", "sare_utils", "book", "--out", out], env=offline, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "sare_utils", "book", "--out", out, *PUBLISH], env=offline, check=True
+    )
     return out
 
 
@@ -133,6 +137,23 @@ def test_the_recorded_book_has_both_models_and_the_readme_repeats_its_verdicts(r
         )
 
 
+def test_a_page_offers_a_notebook_that_installs_the_package_first(recorded, built, visit):
+    page = visit(recorded / "book/04_profiles.html")
+    offered = page.locator("a.btn-download-source-button").get_attribute("href")
+    assert "pip install" not in page.locator("article").text_content()
+    first, title = nbformat.read(recorded / "book" / offered, 4).cells[:2]
+    assert f'%pip install --quiet "git+{PUBLISH[2]}"' in first.source and title.source.startswith("# ")
+    assert "pip install" not in (built / "book" / offered).read_text()
+
+
+def test_the_pdf_holds_every_chapter_with_its_figures_and_its_maths(recorded):
+    pages = PdfReader(recorded / "book/book.pdf").pages
+    text = " ".join(" ".join(page.extract_text() for page in pages).split())
+    for script in SCRIPTS:
+        assert re.search(r"^# # (.{20})", script.read_text(), re.M)[1] in text
+    assert sum(len(page.images) for page in pages) > 30 and r"\frac" not in text
+
+
 def assert_text_stays_text(out, visit):
     for script in SCRIPTS:
         page = visit(out / "book" / page_of(script))
@@ -141,7 +162,7 @@ def assert_text_stays_text(out, visit):
         )
         assert not re.search(r"\bnan\b", prose(page), re.IGNORECASE), script.name
         assert script.stem != "01_generation" or HOSTILE in prose(page)
-        assert script.stem < "04" or "Cannot be computed" in prose(page)
+        assert not "04" <= script.stem < "08" or "Cannot be computed" in prose(page)
     assert not any(re.search(r'(^|,)"?=', table.read_text(), re.M) for table in out.glob("tables/*/*.csv"))
 
 
@@ -197,11 +218,11 @@ def test_a_failing_notebook_or_a_warning_fails_the_build_and_keeps_the_last_book
     for folder in ("book", "notebooks"):
         (tmp_path / folder).mkdir()
     (tmp_path / "book/_config.yml").write_text('execute: {execute_notebooks: "off"}')
-    (tmp_path / "book/_toc.yml").write_text("format: jb-book\nroot: status\nchapters: [{file: broken}]")
-    header = SCRIPTS[0].read_text().partition("# %%")[0]
-    (tmp_path / "notebooks/broken.py").write_text(f"{header}# %% [markdown]\n# # Broken\n\n{cell}")
+    contents = "format: jb-book\nroot: status\nparts: [{chapters: [{file: broken}]}]"
+    (tmp_path / "book/_toc.yml").write_text(contents)
+    (tmp_path / "notebooks/broken.py").write_text(f"# %% [markdown]\n# # Broken\n\n{cell}")
     with pytest.raises(sare.SareError, match=shown):
-        book.build([], built, sare.Analysis(), tmp_path)
+        book.build([], built, book.Build(sources=tmp_path))
     assert (built / "book/05_detection.html").exists()
 
 

@@ -94,6 +94,12 @@ def test_paper_runs_its_18_cells_on_stand_ins(tmp_path, monkeypatch, capsys):
         ("score missing.csv --model TINY", "no file missing.csv"),
         ("score missing.csv --model TINY --detector none.json", "none.json is not a detector"),
         ("fit . --out detector.json", "no finished run"),
+        ("run --notebooks .", "holds no chapter"),
+        ("run --repository https://me:secret@example.invalid/book", "no login"),
+        ("run --slurm a$b=c", "looks like partition=gpu"),
+        ("run --model TINY --jobs 2 --device cuda:1", "a GPU of its own"),
+        ("download --dataset gsm9k", "neither a file nor a dataset"),
+        ("resample . .", "not a stored run"),
         ("book .", "no finished run"),
     ],
 )

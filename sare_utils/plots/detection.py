@@ -1,5 +1,6 @@
 """Figures of detectors and their scores."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -25,9 +26,12 @@ from sare_utils.plots.style import (
 
 
 def _colour(name: str) -> str:
-    if "shuffled" in name or "Flag" in name:
-        return GREY
-    return PURPLE if name.startswith("Ours") else GREEN if "SARE" in name else INK
+    marks = {
+        GREY: "shuffled|Flag",
+        PURPLE: "^Ours|our suspect|p_wrong",
+        GREEN: "SARE|^Low .*energy|lowest-energy",
+    }
+    return next((colour for colour, pattern in marks.items() if re.search(pattern, name)), INK)
 
 
 def intervals(
