@@ -108,7 +108,7 @@ def run_jobs(
 def _slurm_parameters(settings: Settings) -> dict[str, Any]:
     given = {name.lstrip("-").replace("-", "_"): value for name, value in (settings.slurm or {}).items()}
     if settings.device != "cpu" and not any(name.startswith(("gpus", "gres")) for name in given):
-        given["gpus_per_node"] = 1
+        given["gpus_per_node"] = "1"
     options = SLURM_DEFAULTS | given
     if any(name.startswith("mem_per") for name in given):  # sbatch takes only one of them
         del options["mem"]

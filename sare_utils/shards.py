@@ -1,10 +1,9 @@
 """A job's share of a run: a run folder of its own inside that run's, until it is taken up."""
 
 import shutil
-import time
 
 from sare_utils.errors import InUse
-from sare_utils.store import TABLES, RunFolder, read_manifest, write_json
+from sare_utils.store import TABLES, RunFolder, read_manifest, replacing, write_json
 
 
 def open_shard(folder: RunFolder, name: str, manifest: dict[str, object]) -> RunFolder:
@@ -37,12 +36,12 @@ def _take_up(folder: RunFolder, shard: RunFolder) -> None:
         "seconds": round(ours.get("seconds", 0) + theirs.get("seconds", 0), 2),
     }
     write_json(folder.path / "manifest.json", manifest | {"unfinished": True})
-    tables = [file for file in map(shard.file, TABLES) if file.exists()]
-    (draft := folder.parts / f"draft-{time.time_ns()}").mkdir(parents=True)
-    for file in tables:
-        shutil.copyfile(file, draft / file.name)
-    draft.rename(folder.parts / draft.name.replace("draft", "part"))
-    folder.merge()
-    for file in [*reversed(tables), shard.path / "manifest.json"]:
+    if tables := [table for table in TABLES if shard.file(table).exists()]:
+        with folder.new_part() as part:
+            for table in tables:
+                with replacing(part.file(table)) as copy:
+                    shutil.copyfile(shard.file(table), copy)
+        folder.merge()
+    for file in [*map(shard.file, reversed(tables)), shard.path / "manifest.json"]:
         file.unlink()
     write_json(folder.path / "manifest.json", manifest | {"unfinished": folder.is_unfinished})

@@ -91,7 +91,7 @@ class Run:
     def pooled(self) -> pd.DataFrame:
         if not (self.path / "pooled.parquet").exists():
             raise SareError(f"{self.path} has no pooled states. ensure_run() restores them from the dataset.")
-        return pd.read_parquet(self.path / "pooled.parquet", filters=[("id", "in", list(self.traces["id"]))])
+        return self.extra("pooled")
 
 
 def is_scored(manifest: Mapping[str, Any]) -> bool:
@@ -103,8 +103,10 @@ def read_manifest(path: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((path / "manifest.json").read_text(encoding="utf-8"))
         version = manifest["format"]
-        if version == FORMAT and not {"model", "dataset", "seed"} <= manifest["generation"].keys():
-            raise ValueError("it lacks the model, dataset or seed")
+        if version == FORMAT:
+            given = {*manifest["generation"], *manifest["measurement"]}
+            if lacking := {"model", "revision", "dtype", "dataset", "seed", "steps"} - given:
+                raise ValueError(f"it lacks {', '.join(sorted(lacking))}")
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise SareError(f"{path} is not a stored run: cannot read its manifest.json ({error}).") from error
     if version != FORMAT:
@@ -240,14 +242,20 @@ class RunFolder:
             lock.release()
 
     def append(self, tables: Mapping[str, list[Row]]) -> None:
-        """Save rows of several tables at once: one rename makes them all count."""
+        """Save rows of several tables at once."""
         if not any(tables.values()):
             return
+        with self.new_part() as part:
+            for table, rows in tables.items():
+                if rows:
+                    with replacing(part.file(table)) as file:
+                        pq.write_table(pa.Table.from_pylist(rows), file, use_dictionary=False)
+
+    @contextmanager
+    def new_part(self) -> Iterator["RunFolder"]:
+        """A folder to write tables to. One rename makes them all count."""
         draft = self.parts / f"draft-{time.time_ns()}"
-        for table, rows in tables.items():
-            if rows:
-                with replacing(draft / f"{table}.parquet") as file:
-                    pq.write_table(pa.Table.from_pylist(rows), file, use_dictionary=False)
+        yield RunFolder(draft)
         draft.rename(self.parts / draft.name.replace("draft", "part"))
 
     def merge(self) -> None:

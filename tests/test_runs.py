@@ -116,6 +116,14 @@ def test_a_run_and_a_detector_of_format_1_still_open():
     np.testing.assert_allclose(chances, stored.traces["p_wrong"], rtol=1e-6)
 
 
+@pytest.mark.parametrize("name", ["manifest.json", "traces.parquet", "steps.parquet", "pooled.parquet"])
+def test_a_damaged_run_names_the_file(tmp_path, name):
+    file = shutil.copytree(SOURCES / "tests/format_1/run", tmp_path / "run") / name
+    file.write_bytes(file.read_bytes()[:-20])
+    with pytest.raises(sare.SareError, match=f"(?i)cannot read .*{name}"):
+        len(sare.load_run(file.parent).pooled)
+
+
 KILLED = """
 import json, os, signal, sys
 import sare_utils as sare
