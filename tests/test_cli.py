@@ -164,3 +164,16 @@ def test_the_benchmarks_run_and_write_their_tables(tiny_folder, tmp_path):
     assert len(reports) == 2
     for report in reports:
         assert {"literal", "best", "limit"} <= {row["pipeline"].split()[0] for row in report["rows"]}
+
+
+def test_what_is_downloaded_first_runs_with_no_network(tmp_path):
+    small = ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+    command, environment = (
+        [sys.executable, "-m", "sare_utils"],
+        os.environ | {"HF_HUB_CACHE": str(tmp_path / "hub")},
+    )
+    run = [*command, "run", *small, "--n", "1", "--max-new-tokens", "4", "--retries", "0", "--no-book"]
+    offline = {"env": environment | {"HF_HUB_OFFLINE": "1"}, "cwd": tmp_path}
+    assert subprocess.run(run, **offline).returncode == 1
+    subprocess.run([*command, "download", *small], env=environment, check=True)
+    assert subprocess.run(run, **offline).returncode == 0
