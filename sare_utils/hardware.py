@@ -46,6 +46,12 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return True
 
 
+def product_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """What to multiply in. Widening bfloat16 is exact, and several times quicker than a CPU's emulation."""
+    widen = dtype == torch.bfloat16 and device.type == "cpu" and not has_fast_bfloat16(device)
+    return torch.float32 if widen else dtype
+
+
 def free_memory(device: torch.device) -> int:
     """Bytes that can still be allocated on `device`."""
     if device.type == "cuda":

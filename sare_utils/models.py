@@ -227,11 +227,15 @@ class _PackedLinear(nn.Module):
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 64)
-        self.bias = linear.bias
+        self.dtype = hardware.product_dtype(linear.weight.dtype, linear.weight.device)
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach().to(self.dtype), 64)
+        self.bias = None if linear.bias is None else linear.bias.detach().to(self.dtype, copy=True)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise.default(inputs, self.packed, self.bias, "none", [], "")
+        product = torch.ops.mkldnn._linear_pointwise.default
+        if inputs.dtype == self.dtype:
+            return product(inputs, self.packed, self.bias, "none", [], "")
+        return product(inputs.to(self.dtype), self.packed, self.bias, "none", [], "").to(inputs.dtype)
 
 
 def _pack_linear_layers(model: Any) -> None:
@@ -239,9 +243,8 @@ def _pack_linear_layers(model: Any) -> None:
     on_x86 = model.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
     if not on_x86 or not torch.backends.mkldnn.is_available():
         return
-    if model.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        return
-    if model.get_memory_footprint() > 0.7 * hardware.free_memory(model.device):
+    packed_bytes = model.num_parameters() * hardware.product_dtype(model.dtype, model.device).itemsize
+    if packed_bytes > 0.7 * hardware.free_memory(model.device):
         return
     parents = [module for module in model.get_decoder().modules() if type(module) is not nn.Linear]
     for parent in parents:  # holding the layers themselves would keep every unpacked weight alive

@@ -130,11 +130,23 @@ def test_a_failed_self_check_falls_back_and_says_so(lm, monkeypatch, caplog, fau
     assert engine.engine_name(broken).startswith("stock") and "self-check" in caplog.text
 
 
-def test_bfloat16_attention_keeps_float32_scores():
+def test_bfloat16_is_widened_on_a_cpu_that_lacks_it_and_still_equals_the_stock_model(monkeypatch):
+    monkeypatch.setattr(hardware, "has_fast_bfloat16", lambda device: False)
+    model = tiny.model("qwen2", torch.bfloat16, initializer_range=0.02)
+    torch.nn.init.normal_(model.model.layers[0].self_attn.v_proj.bias, std=0.1)
+    lm, ids = sare.load_model(model, tiny.tokenizer()), torch.arange(5, 45)[None]
+    assert engine.engine_name(lm) == "fast" and lm.dtype == torch.bfloat16
+    assert not lm.is_packed or lm.head.dtype == torch.float32
+    with torch.inference_mode():
+        torch.testing.assert_close(lm.model(ids).logits, model(ids).logits, atol=0.01, rtol=0.02)
+
+
+@pytest.mark.parametrize("products", [torch.bfloat16, torch.float32])
+def test_bfloat16_attention_keeps_float32_scores(products):
     torch.manual_seed(0)
     keys, values = torch.randn(2, 1, 2, 90, 32).bfloat16()
     query, new = (20 * torch.randn(1, 6, 1, 32)).bfloat16(), torch.randn(1, 2, 1, 32).bfloat16()
-    prefix = torch.stack([keys[:, :, :60], values[:, :, :60]])
+    prefix = torch.stack([keys[:, :, :60], values[:, :, :60]]).to(products)
     found = cpu.CpuAttention(keys, values, lay_out([Chunk(60, 29, True, [0])], 60), prefix)(
         0, query, new, new, 0.05, None
     )

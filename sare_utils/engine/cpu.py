@@ -38,13 +38,13 @@ class CpuAttention:
         groups = heads // key.shape[1]
         keys, values = self.keys[layer], self.values[layer]
         keys[:, layout.cells], values[:, layout.cells] = _array(key)[0], _array(value)[0]
-        query = query.reshape(-1, groups * tokens, size).contiguous()
+        query = query.reshape(-1, groups * tokens, size).to(self.prefix_keys[layer].dtype).contiguous()
         scores = errors = torch.bmm(query, self.prefix_keys[layer])
         if query.dtype == torch.bfloat16:
             # The product adds up in float32 and then rounds. A second one recovers what was rounded off.
             errors = torch.baddbmm(scores, query, self.prefix_keys[layer], beta=-1)
         output = torch.empty_like(query)
-        _kernel(size, groups, query.dtype)(
+        _kernel(size, groups, key.dtype, query.dtype)(
             _array(query),
             keys,
             values,
@@ -57,7 +57,7 @@ class CpuAttention:
             _array(output),
         )
         output.baddbmm_(scores, self.prefix_values[layer])
-        return output.view(1, heads, tokens, size).transpose(1, 2)
+        return output.to(key.dtype).view(1, heads, tokens, size).transpose(1, 2)
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -121,11 +121,12 @@ def _softmax(scores: np.ndarray) -> None:
 
 
 @cache
-def _kernel(size: int, groups: int, dtype: torch.dtype) -> Callable[..., None]:
+def _kernel(size: int, groups: int, cache_dtype: torch.dtype, dtype: torch.dtype) -> Callable[..., None]:
     """Compile for one head size, so that the inner loops unroll into vector instructions."""
     rounded = dtype == torch.bfloat16
     read, write = (_from_bfloat16, _to_bfloat16) if rounded else (_unchanged, _unchanged)
-    cell_bytes = size * dtype.itemsize
+    cached = _from_bfloat16 if cache_dtype == torch.bfloat16 else _unchanged
+    cell_bytes = size * cache_dtype.itemsize
 
     # Waiting for memory would take half the time, so each loop fetches what the next will read.
     @numba.njit
@@ -143,15 +144,15 @@ def _kernel(size: int, groups: int, dtype: torch.dtype) -> Callable[..., None]:
                 a = b = c = d = float32(0)
                 for i in range(size):
                     q = query[group, i]
-                    a, b = a + q * read(four[0, i]), b + q * read(four[1, i])
-                    c, d = c + q * read(four[2, i]), d + q * read(four[3, i])
+                    a, b = a + q * cached(four[0, i]), b + q * cached(four[1, i])
+                    c, d = c + q * cached(four[2, i]), d + q * cached(four[3, i])
                 out = scores[group, cell : cell + 4]
                 out[0], out[1], out[2], out[3] = a, b, c, d
         for cell in range(count - count % 4, count):
             for group in range(groups):
                 product = float32(0)
                 for i in range(size):
-                    product += query[group, i] * read(keys[cell, i])
+                    product += query[group, i] * cached(keys[cell, i])
                 scores[group, cell] = product
 
     @numba.njit(fastmath=_FAST_MATH, error_model="numpy")
@@ -164,13 +165,13 @@ def _kernel(size: int, groups: int, dtype: torch.dtype) -> Callable[..., None]:
                 w = weights[group, cell : cell + 4]
                 a, b, c, d = w[0], w[1], w[2], w[3]
                 for i in range(size):
-                    pair = a * read(four[0, i]) + b * read(four[1, i])
-                    mixed[group, i] += pair + c * read(four[2, i]) + d * read(four[3, i])
+                    pair = a * cached(four[0, i]) + b * cached(four[1, i])
+                    mixed[group, i] += pair + c * cached(four[2, i]) + d * cached(four[3, i])
         for cell in range(count - count % 4, count):
             for group in range(groups):
                 a, one = weights[group, cell], values[cell]
                 for i in range(size):
-                    mixed[group, i] += a * read(one[i])
+                    mixed[group, i] += a * cached(one[i])
 
     @numba.njit(fastmath=_FAST_MATH, error_model="numpy")
     def attend_one(

@@ -67,7 +67,8 @@ class SlotCache:
 
     def _share(self, cells: int) -> None:
         self.prefix = cells
-        self.prefix_copy = torch.stack([self.keys[:, :, :cells], self.values[:, :, :cells]])  # contiguous
+        contiguous = torch.stack([self.keys[:, :, :cells], self.values[:, :, :cells]])
+        self.prefix_copy = contiguous.to(hardware.product_dtype(self.lm.dtype, self.lm.device))
 
     def _zeros(self, *shape: int) -> Tensor:
         if self.lm.device.type != "cpu":
