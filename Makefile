@@ -7,8 +7,9 @@ BIN := .venv/bin
 book: .venv/installed
 	$(BIN)/sare run $(ARGS)
 
+# Two files at a time, on a thread each.
 test: .venv/installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -243,8 +243,10 @@ def _pack_linear_layers(model: Any) -> None:
     on_x86 = model.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
     if not on_x86 or not torch.backends.mkldnn.is_available():
         return
-    packed_bytes = model.num_parameters() * hardware.product_dtype(model.dtype, model.device).itemsize
-    if packed_bytes > 0.7 * hardware.free_memory(model.device):
+    dtype = hardware.product_dtype(model.dtype, model.device)
+    if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return
+    if model.num_parameters() * dtype.itemsize > 0.7 * hardware.free_memory(model.device):
         return
     parents = [module for module in model.get_decoder().modules() if type(module) is not nn.Linear]
     for parent in parents:  # holding the layers themselves would keep every unpacked weight alive
