@@ -56,7 +56,7 @@ from sare_utils import first_error, plots, voting
 from sare_utils.chapter import Chapter, in_words
 from sare_utils.effects import mean_of
 from sare_utils.first_error import PLACE
-from sare_utils.metrics import holm, summarise
+from sare_utils.metrics import FEW, holm, summarise
 from sare_utils.sharing import recorded_steps
 
 page = Chapter("08_steps", globals(), compares=True)
@@ -218,8 +218,13 @@ for question, gap, p in zip(
     )
     lines.append(f"- {question} **{word}.** The difference is {gap.text(3)}.")
 page.say("\n".join(lines))
+if (solved := outcomes[voting.ONE]["right"].sum()) < FEW:
+    page.say(
+        f"> Only {solved} of the first samples are right. A model that seldom finds the answer gives a vote "
+        "little to work with, so this is weak evidence about a stronger one."
+    )
 
 # %% [markdown]
-# The answers in bold allow for there being five tests (Holm's method), and the intervals do not. The step detector learned from other models' solutions, read
-# without our instructions, so it may do worse on these traces than it does above. To run the experiment on your own model, see
+# The answers in bold allow for there being five tests (Holm's method), and the intervals do not. The experiment fits a step detector for its own model. That learns from
+# other models' solutions, read without our instructions, so it may do worse on these traces than the one above. To run the experiment on your own model, see
 # [Find wrong answers](detector.md#does-trying-again-help).
