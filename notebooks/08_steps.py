@@ -197,6 +197,7 @@ page.table(
         for name, rows in outcomes.items()
     },
     "Accuracy with 95% intervals, the tokens written, and the first answers that each strategy turned right or wrong.",
+    digits=3,
 )
 
 # %% tags=["hide-input"]
