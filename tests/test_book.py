@@ -151,7 +151,8 @@ def test_the_pdf_holds_every_chapter_with_its_figures_and_its_maths(recorded):
     text = " ".join(" ".join(page.extract_text() for page in pages).split())
     for script in SCRIPTS:
         assert re.search(r"^# # (.{20})", script.read_text(), re.M)[1] in text
-    assert sum(len(page.images) for page in pages) > 30 and r"\frac" not in text
+    assert sum(len(page.images) for page in pages) > 30
+    assert r"\sum_" in CHAPTER["02"].read_text() and r"\sum_" not in text
 
 
 def assert_text_stays_text(out, visit):
