@@ -1,15 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: book test lint notebooks
+.PHONY: book test test-all lint notebooks
 
 # More flags for `sare run`: make book ARGS="--dataset gsm8k --n 200"
 book: .venv/installed
 	$(BIN)/sare run $(ARGS)
 
 # Two files at a time, on a thread each.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
 test: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m "not slow"
+
+# Also those that need a real model, a browser, Slurm or a whole book.
+test-all: test
+	$(PYTEST) -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

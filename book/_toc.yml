@@ -16,6 +16,7 @@ parts:
   - caption: Manual
     chapters:
       - file: running
+      - file: datasets
       - file: scoring
       - file: detector
       - file: notebooks

@@ -49,9 +49,10 @@ from collections import Counter
 
 import numpy as np
 
-from sare_utils import claims, effects, paper, plots
-from sare_utils.chapter import Chapter, in_words
-from sare_utils.metrics import FEW, has_few, mean_draws, summarise
+from sare_utils.analysis import claims, effect_sizes, paper_tables
+from sare_utils.analysis.ranking import FEW, has_few, mean_draws, summarise
+from sare_utils.book import plots
+from sare_utils.book.chapter import Chapter, in_words
 from sare_utils.settings import PAPER_MODELS
 
 page = Chapter("00_front", globals(), compares=True)
@@ -60,7 +61,7 @@ if used & set(PAPER_MODELS):
     page.say(f"This book re-runs a paper on {in_words(page.models)}.")
 else:
     page.say(
-        f"> **These are not the paper's models.** It studies {in_words(paper.ENERGY_RANGES)}. "
+        f"> **These are not the paper's models.** It studies {in_words(paper_tables.ENERGY_RANGES)}. "
         f"This book re-runs it on {in_words(page.models)}"
         + (", the largest that our machines could get and run" * page.is_recorded)
         + ". A claim that fails here may still hold there."
@@ -122,7 +123,8 @@ page.say(
 if tested := next(iter(verdicts.values())).runs:
     steps_of_runs = (e.steps for e in evidence if e.run.label in tested)
     draws = (
-        effects.share_between_states(table, "energy_rank") for table in steps_of_runs
+        effect_sizes.share_between_states(table, "energy_rank")
+        for table in steps_of_runs
     )
     page.say(
         "Read the first row with care, since a few outlying steps can swell a variance. "
@@ -147,7 +149,9 @@ page.say_sources()
 # F1 and AUPRC are its two scores for finding wrong answers.
 
 # %% tags=["hide-input"]
-page.say("\n".join(f"- {sentence}" for sentence in paper.observations().values()))
+page.say(
+    "\n".join(f"- {sentence}" for sentence in paper_tables.observations().values())
+)
 
 # %% [markdown]
 # ## Read on

@@ -45,11 +45,12 @@ stored = None  # folders of stored runs, to read in place of all the above
 
 # %% tags=["hide-input"]
 import sare_utils as sare
-from sare_utils import paper, plots
-from sare_utils.answers import final_line
-from sare_utils.chapter import Chapter, in_words, span
-from sare_utils.metrics import FEW, has_few
-from sare_utils.store import is_scored
+from sare_utils.analysis import paper_tables
+from sare_utils.analysis.ranking import FEW, has_few
+from sare_utils.book import plots
+from sare_utils.book.chapter import Chapter, in_words, span
+from sare_utils.store.manifest import is_scored
+from sare_utils.text.answers import final_line
 
 page = Chapter("01_generation", globals(), leads=True)
 page.say_sources()
@@ -143,7 +144,7 @@ assert not sare.grade(says + "Paris or London", "Paris", "text")
 # The paper's grader casts both sides to floats, and for text falls back on a substring. So it can reject a right answer, and accept a wrong one.
 
 # %%
-from sare_utils.grading import grade_as_published
+from sare_utils.text.grading import grade_as_published
 
 assert not grade_as_published(says + r"\frac{1}{2}", r"\frac{1}{2}", "math")
 assert grade_as_published(says + "unknown", "no", "text")
@@ -188,7 +189,7 @@ else:
 # ## Table 4: how many are right?
 
 # %% tags=["hide-input"]
-printed = paper.accuracy()["percent_correct"].unstack("model")
+printed = paper_tables.accuracy()["percent_correct"].unstack("model")
 
 
 def tally(run):

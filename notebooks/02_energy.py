@@ -54,9 +54,9 @@ from scipy.special import softmax
 from sklearn.cluster import KMeans
 
 import sare_utils as sare
-from sare_utils import plots
-from sare_utils.chapter import Chapter, span
-from sare_utils.effects import measured_steps, spearman
+from sare_utils.analysis.effect_sizes import measured_steps, spearman
+from sare_utils.book import plots
+from sare_utils.book.chapter import Chapter, span
 
 page = Chapter("02_energy", globals())
 page.say_sources()

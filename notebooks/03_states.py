@@ -51,12 +51,12 @@ import textwrap
 import numpy as np
 
 import sare_utils as sare
-from sare_utils import plots
-from sare_utils.chapter import Chapter, in_words, span
-from sare_utils.effects import mean_of, measured_steps, spearman
-from sare_utils.metrics import holm, mean_draws, summarise
-from sare_utils.states import memory_test, spectra_of, transitions
-from sare_utils.wording import state_guesses, typical_words
+from sare_utils.analysis.effect_sizes import mean_of, measured_steps, spearman
+from sare_utils.analysis.ranking import holm, mean_draws, summarise
+from sare_utils.analysis.state_words import state_guesses, typical_words
+from sare_utils.analysis.states import memory_test, spectra_of, transitions
+from sare_utils.book import plots
+from sare_utils.book.chapter import Chapter, in_words, span
 
 page = Chapter("03_states", globals())
 page.say_sources()

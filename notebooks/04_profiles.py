@@ -49,9 +49,10 @@ layers = None  # "FIRST:LAST", to sum energy over part of the depth
 import pandas as pd
 
 import sare_utils as sare
-from sare_utils import effects, paper, plots
-from sare_utils.chapter import Chapter, in_words, span
-from sare_utils.metrics import FEW, has_few, holm, mean_draws, summarise
+from sare_utils.analysis import effect_sizes, paper_tables
+from sare_utils.analysis.ranking import FEW, has_few, holm, mean_draws, summarise
+from sare_utils.book import plots
+from sare_utils.book.chapter import Chapter, in_words, span
 
 page = Chapter("04_profiles", globals())
 page.say_sources()
@@ -65,14 +66,14 @@ page.say_sources()
 
 # %%
 def with_states(run):
-    return sare.find_states(effects.measured_steps(run), K)
+    return sare.find_states(effect_sizes.measured_steps(run), K)
 
 
 clustered = page.each(with_states)
 
 # %% tags=["hide-input"]
-for label in sorted(clustered, key=lambda label: paper.FIGURE_OF.get(label, 4)):
-    number = paper.FIGURE_OF.get(label)
+for label in sorted(clustered, key=lambda label: paper_tables.FIGURE_OF.get(label, 4)):
+    number = paper_tables.FIGURE_OF.get(label)
     page.figure(
         f"figure_{number}" if number else f"figures_1_to_3-{label}",
         plots.energy_by_state,
@@ -96,7 +97,7 @@ both = {"energy": "energy", "length taken out": "energy_beyond_length"}
 
 def variance_shares(table):
     return {
-        name: summarise(effects.share_between_states(table, column))
+        name: summarise(effect_sizes.share_between_states(table, column))
         for name, column in (both | {"ranks": "energy_rank"}).items()
     }
 
@@ -128,7 +129,7 @@ if shares:
         f"In its ranks they account for {ranks}. "
         "The paper expects the first and last states to hold the extremes: "
         f"they hold {sum(ends)} of these {len(ends)}. Chance would give them about "
-        f"{2 * sum(map(effects.extremes_by_chance, clustered.values())):.0f}, since a small state's mean strays furthest."
+        f"{2 * sum(map(effect_sizes.extremes_by_chance, clustered.values())):.0f}, since a small state's mean strays furthest."
     )
 
 # %% [markdown]
@@ -145,7 +146,9 @@ if layers is None:  # stored only for the whole depth
     ways["answer line left out"] = "energy_without_answer"
 
 endings = page.each(
-    lambda table: effects.low_energy(effects.last_steps(table), [*ways.values()]),
+    lambda table: effect_sizes.low_energy(
+        effect_sizes.last_steps(table), [*ways.values()]
+    ),
     clustered,
 )
 
@@ -187,11 +190,11 @@ for name in both if counted else []:
 # %% tags=["hide-input"]
 by_state = {}
 for label, table in clustered.items():
-    for state, own in effects.graded(table).groupby("state"):
+    for state, own in effect_sizes.graded(table).groupby("state"):
         traces = own.groupby(["id", "problem_id", "correct"])[[*both.values()]].mean()
         traces = traces.reset_index()
         if not has_few(~traces["correct"]):
-            ranking = effects.low_energy(traces, [*both.values()])
+            ranking = effect_sizes.low_energy(traces, [*both.values()])
             by_state[label, f"state {state}"] = {
                 name: ranking.estimate(column) for name, column in both.items()
             }
@@ -238,7 +241,7 @@ page.figure(
     of_model,
     "Left: our thick bars span the 5th to the 95th percentile, and the thin ones every step. "
     "Right: the median term at each depth, in a band of the same percentiles.",
-    printed=paper.ENERGY_RANGES,
+    printed=paper_tables.ENERGY_RANGES,
 )
 
 
@@ -260,6 +263,6 @@ page.table(
 if ranges:
     page.say(
         f"Mean energy here is {span(row['mean'] for row in ranges.values())}. The paper's three models "
-        f"span {span((end for ends in paper.ENERGY_RANGES.values() for end in ends), '.1f')} between them. "
+        f"span {span((end for ends in paper_tables.ENERGY_RANGES.values() for end in ends), '.1f')} between them. "
         "The further apart those are, the less our results say about theirs."
     )

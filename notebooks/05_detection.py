@@ -53,12 +53,13 @@ import pandas as pd
 from sklearn.metrics import roc_auc_score
 
 import sare_utils as sare
-from sare_utils import paper, plots
-from sare_utils.chapter import Chapter, in_words, span
-from sare_utils.detection import CONFIDENCES, DUMMY, fit_logistic
-from sare_utils.features import ENERGY_FEATURES, STATE_FEATURES
-from sare_utils.metrics import METRICS, holm, mean_draws, summarise
-from sare_utils.published import Protocol
+from sare_utils.analysis import paper_tables
+from sare_utils.analysis.detection import CONFIDENCES, DUMMY, fit_logistic
+from sare_utils.analysis.features import ENERGY_FEATURES, STATE_FEATURES
+from sare_utils.analysis.paper_protocol import Protocol
+from sare_utils.analysis.ranking import METRICS, holm, mean_draws, summarise
+from sare_utils.book import plots
+from sare_utils.book.chapter import Chapter, in_words, span
 
 page = Chapter("05_detection", globals())
 page.say_sources()
@@ -112,13 +113,13 @@ page.printed("F1", 1, 2, 3)
 page.figure(
     "f1_printed",
     plots.against_error_rate,
-    paper.scores(1, 2, 3)[["SARE + count"]],
+    paper_tables.scores(1, 2, 3)[["SARE + count"]],
     "From the paper's Tables 1 to 4. Each dot is one model on one dataset.",
-    error_rates=paper.error_rates(),
+    error_rates=paper_tables.error_rates(),
     metric="F1",
 )
 page.say(
-    f"{paper.observations()['dummy']} This does not show that SARE has no signal, "
+    f"{paper_tables.observations()['dummy']} This does not show that SARE has no signal, "
     "only that F1 is a poor place to look for one."
 )
 

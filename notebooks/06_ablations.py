@@ -54,13 +54,14 @@ import numpy as np
 import pandas as pd
 
 import sare_utils as sare
-from sare_utils import paper, plots
-from sare_utils.chapter import Chapter, in_words, span
+from sare_utils.analysis import paper_tables
+from sare_utils.analysis.detection import CONFIDENCES, DUMMY, make_folds, out_of_fold
+from sare_utils.analysis.effect_sizes import beyond_length, spearman
+from sare_utils.analysis.paper_protocol import Protocol
+from sare_utils.analysis.ranking import Ranking, holm, mean_draws, summarise
+from sare_utils.book import plots
+from sare_utils.book.chapter import Chapter, in_words, span
 from sare_utils.columns import BATCHES, STRIDES
-from sare_utils.detection import CONFIDENCES, DUMMY, make_folds, out_of_fold
-from sare_utils.effects import beyond_length, spearman
-from sare_utils.metrics import Ranking, holm, mean_draws, summarise
-from sare_utils.published import Protocol
 
 page = Chapter("06_ablations", globals())
 page.say_sources()
@@ -80,7 +81,7 @@ page.table(
     digits=3,
 )
 page.printed("F1", 5, 6, 7)
-page.say(f"{paper.observations()['count']} That is in the paper's own tables.")
+page.say(f"{paper_tables.observations()['count']} That is in the paper's own tables.")
 if published:
     change = [
         t.loc["F1", "SARE + count"] - t.loc["F1", "SARE"] for t in published.values()
@@ -108,12 +109,12 @@ page.printed("AUPRC", 8, 9, 10)
 page.figure(
     "auprc_printed",
     plots.against_error_rate,
-    paper.scores(8, 9, 10)[["SARE + count", "Log-probability"]],
+    paper_tables.scores(8, 9, 10)[["SARE + count", "Log-probability"]],
     "From the paper's Tables 4 and 8 to 10. The line is chance.",
-    error_rates=paper.error_rates(),
+    error_rates=paper_tables.error_rates(),
     metric="AUPRC",
 )
-seen = paper.observations()
+seen = paper_tables.observations()
 page.say("\n".join(f"- {seen[name]}" for name in ("signal", "zeros", "sign")))
 
 # %% [markdown]

@@ -53,13 +53,23 @@ from contextlib import suppress
 import numpy as np
 import pandas as pd
 
-from sare_utils import calibration, plots, rivals
-from sare_utils.chapter import Chapter, in_words, span
-from sare_utils.detection import BASELINES, DUMMY
+from sare_utils.analysis import calibration
+from sare_utils.analysis.detection import BASELINES, DUMMY
+from sare_utils.analysis.ranking import mean_draws, summarise
+from sare_utils.beyond import rivals
+from sare_utils.beyond.feature_groups import GEOMETRY
+from sare_utils.beyond.rivals import (
+    ALONE,
+    DEEP,
+    OURS,
+    PROBE,
+    PUBLISHED,
+    STACKS,
+    TRAINED_ON,
+)
+from sare_utils.book import plots
+from sare_utils.book.chapter import Chapter, in_words, span
 from sare_utils.errors import CannotCompute
-from sare_utils.metrics import mean_draws, summarise
-from sare_utils.rivals import ALONE, DEEP, OURS, PROBE, PUBLISHED, STACKS, TRAINED_ON
-from sare_utils.signals import GEOMETRY
 
 page = Chapter("07_rivals", globals(), compares=True)
 page.say_sources()

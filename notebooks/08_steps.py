@@ -52,12 +52,13 @@ from dataclasses import replace
 
 import pandas as pd
 
-from sare_utils import first_error, plots, voting
-from sare_utils.chapter import Chapter, in_words
-from sare_utils.effects import mean_of
-from sare_utils.first_error import PLACE
-from sare_utils.metrics import FEW, holm, summarise
-from sare_utils.sharing import recorded_steps
+from sare_utils.analysis.effect_sizes import mean_of
+from sare_utils.analysis.ranking import FEW, holm, summarise
+from sare_utils.beyond import first_error, voting
+from sare_utils.beyond.first_error import PLACE
+from sare_utils.book import plots
+from sare_utils.book.chapter import Chapter, in_words
+from sare_utils.runs.sharing import recorded_steps
 
 page = Chapter("08_steps", globals(), compares=True)
 

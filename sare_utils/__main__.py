@@ -1,3 +1,3 @@
-from sare_utils.cli import main
+from sare_utils.cli.arguments import main
 
 raise SystemExit(main())

@@ -27,11 +27,11 @@ def dtype_name(dtype: object) -> str:
     raise SareError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
 
 
-def _setting(default: Any, kind: type, about: str, least: float | None = None) -> Any:
+def option(default: Any, kind: type, about: str, least: float | None = None) -> Any:
     return field(default=default, metadata={"kind": kind, "about": about, "least": least})
 
 
-def _check_fields(settings: Any) -> None:
+def check_fields(settings: Any) -> None:
     for setting in fields(settings):
         name, value = setting.name, getattr(settings, setting.name)
         kind, least = setting.metadata["kind"], setting.metadata["least"]
@@ -49,29 +49,27 @@ def _check_fields(settings: Any) -> None:
 class Settings:
     """Everything about a run but its model and dataset. The defaults are the paper's."""
 
-    n: int | None = _setting(None, int, f"problems a dataset ({BUILTIN_N} built-in ones, else {PAPER_N})", 1)
-    seed: int = _setting(0, int, "seed of the sample and of the decoding", 0)
-    temperature: float = _setting(0.7, float, "sampling temperature; 0 is greedy", 0)
-    top_p: float = _setting(0.9, float, "probability mass to sample from")
-    max_new_tokens: int = _setting(512, int, "longest response", 1)
-    retries: int = _setting(5, int, "further attempts at a response with no final answer", 0)
-    prompt: str = _setting("auto", str, "auto, zero-shot, one-shot, or your own text holding {question}")
-    chat_template_args: dict[str, Any] | None = _setting(None, dict, "chat template arguments, as JSON")
-    allow_truncation: bool = _setting(False, bool, "carry on though most traces hit the token limit")
-    steps: str = _setting("auto", str, f"how to split a response: {', '.join(STEP_MODES)}")
-    dtype: str | None = _setting(None, str, "float32, bfloat16 or float16 (the fastest safe one)")
-    device: str | None = _setting(
-        None, str, "cpu, cuda, cuda:1, mps, or auto for every GPU (the fastest one)"
-    )
-    batch_size: int | None = _setting(None, int, "most sequences at once (from the free memory)", 1)
-    columns: dict[str, str] | None = _setting(None, dict, "the column of your file that has a role")
-    kind: str | None = _setting(None, str, f"how to grade your file: {', '.join(KINDS)} (from its answers)")
-    study: int | None = _setting(None, int, "traces to read again, for what needs the model (none)", 1)
-    jobs: int | None = _setting(None, int, "split the work: a process for each GPU, or so many Slurm jobs", 1)
-    slurm: dict[str, str] | None = _setting(None, dict, "run as a Slurm array, with these options of sbatch")
+    n: int | None = option(None, int, f"problems a dataset ({BUILTIN_N} built-in ones, else {PAPER_N})", 1)
+    seed: int = option(0, int, "seed of the sample and of the decoding", 0)
+    temperature: float = option(0.7, float, "sampling temperature; 0 is greedy", 0)
+    top_p: float = option(0.9, float, "probability mass to sample from")
+    max_new_tokens: int = option(512, int, "longest response", 1)
+    retries: int = option(5, int, "further attempts at a response with no final answer", 0)
+    prompt: str = option("auto", str, "auto, zero-shot, one-shot, or your own text holding {question}")
+    chat_template_args: dict[str, Any] | None = option(None, dict, "chat template arguments, as JSON")
+    allow_truncation: bool = option(False, bool, "carry on though most traces hit the token limit")
+    steps: str = option("auto", str, f"how to split a response: {', '.join(STEP_MODES)}")
+    dtype: str | None = option(None, str, "float32, bfloat16 or float16 (the fastest safe one)")
+    device: str | None = option(None, str, "cpu, cuda, cuda:1, mps, or auto for every GPU (the fastest one)")
+    batch_size: int | None = option(None, int, "most sequences at once (from the free memory)", 1)
+    columns: dict[str, str] | None = option(None, dict, "the column of your file that has a role")
+    kind: str | None = option(None, str, f"how to grade your file: {', '.join(KINDS)} (from its answers)")
+    study: int | None = option(None, int, "traces to read again, for what needs the model (none)", 1)
+    jobs: int | None = option(None, int, "split the work: a process for each GPU, or so many Slurm jobs", 1)
+    slurm: dict[str, str] | None = option(None, dict, "run as a Slurm array, with these options of sbatch")
 
     def __post_init__(self) -> None:
-        _check_fields(self)
+        check_fields(self)
         for name, value in (self.slurm or {}).items():
             if not re.fullmatch(r"[a-z_-]+=.+", f"{name}={value}"):
                 raise SareError(f"A Slurm option looks like partition=gpu, not {f'{name}={value}'!r}.")
@@ -97,31 +95,3 @@ def checked_settings(given: dict[str, Any], allowed: Sequence[str] = ()) -> Sett
             f"Unknown setting {', '.join(sorted(unknown))}. The settings are: {', '.join(known)}."
         )
     return Settings(**given)
-
-
-@dataclass(frozen=True)
-class Analysis:
-    """The choices of the analysis. Changing one needs no model."""
-
-    K: int = _setting(7, int, "number of states", 1)
-    layers: str | None = _setting(None, str, "FIRST:LAST, the layers that energy spans (all)")
-    folds: int = _setting(5, int, "folds of the cross-validation", 2)
-    repeats: int = _setting(3, int, "repeats of the cross-validation", 1)
-
-    def __post_init__(self) -> None:
-        _check_fields(self)
-        self.layer_span(10**6)
-
-    def layer_span(self, n_layers: int) -> tuple[int, int]:
-        """The first and last layer, counted from 1."""
-        if self.layers is None:
-            return 1, n_layers
-        span = re.fullmatch(r"(\d*):(\d*)", self.layers)
-        first, last = (int(span[1] or 1), int(span[2] or n_layers)) if span else (0, 0)
-        if not 1 <= first < last:
-            raise SareError(
-                f"layers must be FIRST:LAST with 1 <= FIRST < LAST, such as 2:30, not {self.layers!r}."
-            )
-        if last > n_layers:
-            raise SareError(f"layers is {self.layers}, but the model has {n_layers} layers.")
-        return first, last

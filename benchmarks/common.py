@@ -1,0 +1,54 @@
+"""What the benchmarks share: the clock, the hardware's limit, and the report."""
+
+import json
+import platform
+import time
+from pathlib import Path
+
+import pandas as pd
+import torch
+import transformers
+
+from sare_utils.model import hardware
+
+
+def now():
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def timed(work, *arguments):
+    began = now()
+    result = work(*arguments)
+    return now() - began, result
+
+
+def matrix_rate(device, dtype):
+    """FLOP/s: the best of several large products."""
+    size = 8192 if device.type == "cuda" else 2048
+    a, b = torch.randn(2, size, size, device=device).to(dtype)
+    return max(2 * size**3 / timed(torch.nn.functional.linear, a, b)[0] for _ in range(30))
+
+
+def limit_seconds(model, unshared_tokens, response_tokens):
+    """Two passes of the matrix products alone. Only a response's tokens need logits."""
+    blocks = sum(m.weight.numel() for m in model.get_decoder().modules() if isinstance(m, torch.nn.Linear))
+    head = model.get_output_embeddings().weight.numel()
+    one_pass = 2 * (blocks * unshared_tokens + head * response_tokens)
+    return 2 * one_pass / matrix_rate(model.device, model.dtype)
+
+
+def report(name, rows, facts, out):
+    """Print the rows as a table, and write them with the facts as JSON."""
+    facts = facts | {
+        "hardware": f"{hardware.describe(hardware.choose_device(None))}, {platform.machine()}",
+        "torch": torch.__version__,
+        "transformers": transformers.__version__,
+    }
+    print("\n".join(f"{key}: {value}" for key, value in facts.items()))
+    print(pd.DataFrame(rows).to_string(index=False, na_rep="", float_format="{:.2f}".format))
+    file = Path(out) / f"{name}.json"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps(facts | {"rows": rows}, indent=2) + "\n")
+    print(f"Wrote {file}\n", flush=True)

@@ -1,0 +1,1 @@
+"""The paper: energy, reasoning states, features, detection, statistics and verdicts."""

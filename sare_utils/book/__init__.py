@@ -1,0 +1,1 @@
+"""Figures, tables, the trace viewer, and executing and building the book."""

@@ -1,0 +1,124 @@
+"""What each `sare` command does with its parsed arguments. Each imports only what it needs."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from sare_utils.analysis.options import Analysis
+from sare_utils.beyond.voting import outcomes
+from sare_utils.book.building import Build, build
+from sare_utils.book.notebooks import copy_out
+from sare_utils.book.tables import write_scores
+from sare_utils.inputs import hub
+from sare_utils.inputs.problems import read_dataset
+from sare_utils.locations import RECORDED, output_dir
+from sare_utils.runs import ensure, selection
+from sare_utils.settings import DEFAULT_DATASET, DEFAULT_MODEL, PAPER_DATASETS, PAPER_MODELS, Settings
+from sare_utils.store.run import Run, load_run, load_runs
+
+
+def run(options: Namespace) -> None:
+    how, out = _prepare(options)
+    models, datasets = _cells(options)
+    asked = {"model": models, "datasets": datasets} | _given(options, Settings)
+    runs = selection.compute(asked, out)
+    selection.remember(asked, runs, out)
+    if options.share:
+        from sare_utils.runs.sharing import share
+
+        share(runs, output_dir(options.share), Analysis(**how.analysis))
+    _finish(runs, options, how, out)
+
+
+def score(options: Namespace) -> None:
+    (how, out), settings = _prepare(options), _given(options, Settings)
+    files = {"requests": options.requests, "detector": options.detector}
+    scored = ensure.score(options.file, options.model, out, **files, **settings)
+    asked = {"model": options.model, "trace_file": options.file, "request_file": options.requests}
+    selection.remember(asked | settings, [scored], out)
+    print(f"A row for each trace is in {write_scores(scored, out / 'tables' / 'scores')}")
+    if options.share:
+        from sare_utils.runs.sharing import share_labelled_steps
+
+        share_labelled_steps(scored, output_dir(options.share), Analysis(**how.analysis))
+    _finish([scored], options, how, out)
+
+
+def fit(options: Namespace) -> None:
+    from sare_utils.beyond.detector import fit_detector
+
+    detector = fit_detector(load_runs(options.folders), Analysis(**_given(options, Analysis)).K)
+    detector.save(options.out)
+    print(f"Saved {detector} as {options.out}")
+
+
+def resample(options: Namespace) -> None:
+    chosen, runs = Settings(**_given(options, Settings)), (load_run(options.run), load_runs(options.labelled))
+    from sare_utils.beyond import resampling
+
+    for name, rows in outcomes(
+        resampling.resample(*runs, options.n, chosen.device, chosen.batch_size)
+    ).items():
+        print(f"{name}: {rows['right'].mean():.1%} right, for {rows['tokens'].mean():.0f} tokens a question")
+
+
+def book(options: Namespace) -> None:
+    _finish(load_runs(options.folders or [RECORDED]), options, *_prepare(options))
+
+
+def notebooks(options: Namespace) -> None:
+    folder = Path(options.folder).expanduser()
+    print(f"Wrote {len(copy_out(folder))} files to {folder}, and replaced none.")
+
+
+def download(options: Namespace) -> None:
+    models, datasets = _cells(options)
+    for dataset in datasets:
+        print(f"{dataset}: {len(read_dataset(dataset, Settings())[1])} problems")
+    for model in models:
+        print(f"{model}: {hub.fetch_model(hub.model_name(model))[0]}")
+
+
+def _cells(options: Namespace) -> tuple[list[str], list[str]]:
+    if not options.paper:
+        return options.model or [DEFAULT_MODEL], options.dataset or [DEFAULT_DATASET]
+    # Named models replace the paper's, and NAME=FILE replaces that benchmark's download.
+    given = {dataset.partition("=")[0].lower(): dataset for dataset in options.dataset or []}
+    datasets = {name: name for name in PAPER_DATASETS} | given
+    return options.model or list(PAPER_MODELS), list(datasets.values())
+
+
+def _given(options: Namespace, of: type) -> dict[str, Any]:
+    values = {field.name: getattr(options, field.name) for field in fields(of) if field.name in options}
+    return {name: dict(value) if isinstance(value, list) else value for name, value in values.items()}
+
+
+def _prepare(options: Namespace) -> tuple[Build, Path]:
+    """Check what the book will need, before the model runs."""
+    Analysis(**(analysis := _given(options, Analysis)))
+    edited = Path(options.notebooks).expanduser() if options.notebooks else None
+    how, out = Build(analysis, edited, options.repository, options.pdf), output_dir(options.out)
+    if not options.no_book:
+        how.require_possible(out)
+    return how, out
+
+
+def _finish(runs: Sequence[Run], options: Namespace, how: Build, out: Path) -> None:
+    for each in runs:
+        print(f"{each.label}: {_tally(each)}.\n  Stored in {each.path}", flush=True)
+    if not options.no_book:
+        print(f"Open {build(runs, out, how)}")
+
+
+def _tally(stored: Run) -> str:
+    traces, known = stored.traces, stored.traces["correct"].dropna()
+    counts = {
+        "not graded": len(traces) - len(known),
+        "with no final answer": (~traces["parsed"]).sum(),
+        "not measured": (traces["unmeasured"] != "").sum(),
+    }
+    parts = [f"{len(traces)} traces", *([f"{known.mean():.0%} right"] if len(known) else [])]
+    parts += [f"{count} {what}" for what, count in counts.items() if count]
+    return ", ".join([*parts, f"{len(stored.steps)} steps"])

@@ -1,0 +1,1 @@
+"""Files, datasets and other tools' logs, read into problems and traces."""

@@ -1,0 +1,1 @@
+"""The model's part: load it, generate traces, and measure them."""

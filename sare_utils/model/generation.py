@@ -1,0 +1,149 @@
+"""The first model stage: problems in, graded traces out."""
+
+from collections import deque
+from collections.abc import Callable, Collection
+from typing import Any
+
+import pandas as pd
+
+from sare_utils.columns import Row
+from sare_utils.errors import SareError
+from sare_utils.inputs.problems import as_problems, digest
+from sare_utils.model import engine
+from sare_utils.model.engine.jobs import Activations, Decoding, Request
+from sare_utils.model.engine.sampling import Sampler
+from sare_utils.model.language_model import LanguageModel
+from sare_utils.progress import Progress
+from sare_utils.settings import Settings
+from sare_utils.text import prompts
+from sare_utils.text.answers import extract_answer, has_final_answer
+from sare_utils.text.grading import grade, grade_as_published
+
+# The truncation guard watches this many first problems. Fewer than half as many tell nothing.
+WATCHED = 16
+
+
+def generate(
+    lm: LanguageModel,
+    problems: pd.DataFrame,
+    temperature: float = Settings.temperature,
+    top_p: float = Settings.top_p,
+    max_new_tokens: int = Settings.max_new_tokens,
+    retries: int = Settings.retries,
+    seed: int = Settings.seed,
+    *,
+    prompt: str = Settings.prompt,
+    chat_template_args: dict[str, Any] | None = None,
+    allow_truncation: bool = False,
+    batch_size: int | None = None,
+) -> pd.DataFrame:
+    """One graded trace for each problem, in the problems' order. `temperature=0` is greedy."""
+    settings = Settings(
+        temperature=temperature, top_p=top_p, max_new_tokens=max_new_tokens, retries=retries, seed=seed,
+        prompt=prompt, chat_template_args=chat_template_args, allow_truncation=allow_truncation,
+        batch_size=batch_size,
+    )  # fmt: skip
+    asked = with_prompts(lm, as_problems(problems), settings)
+    rows: dict[str, Row] = {}
+    write_traces(lm, asked, settings, lambda row, _: rows.update({row["id"]: row}))
+    return pd.DataFrame([rows[each] for each in asked["id"]])
+
+
+def prompt_form(lm: LanguageModel, prompt: str) -> str:
+    if prompt != "auto":
+        return prompt
+    return "one-shot" if lm.wants_example else "zero-shot"
+
+
+def with_prompts(lm: LanguageModel, problems: pd.DataFrame, settings: Settings) -> pd.DataFrame:
+    """The problems, each with its trace's `id` and the exact `prompt`."""
+    if problems.empty:
+        raise SareError("There are no problems to solve.")
+    form = prompt_form(lm, settings.prompt)
+    turns = [prompts.user_turn(p.question, p.kind, form, list(p.choices)) for p in problems.itertuples()]
+    texts = [lm.chat_prompt([{"role": "user", "content": t}], settings.chat_template_args) for t in turns]
+    repeats = problems.groupby("problem_id").cumcount()
+    ids = [
+        f"{problem}-{settings.seed}" + (f"-{repeat}" if repeat else "")
+        for problem, repeat in zip(problems["problem_id"], repeats, strict=True)
+    ]
+    asked = problems.assign(id=ids, prompt=texts)
+    return asked[["id", *asked.columns.drop("id")]]
+
+
+def write_traces(
+    lm: LanguageModel,
+    asked: pd.DataFrame,
+    settings: Settings,
+    on_trace: Callable[[Row, Activations | None], None],
+    on_pass: Callable[[], None] = lambda: None,
+    skip: Collection[str] = (),
+    keep_activations: bool = False,
+) -> None:
+    """Hand over each trace as it finishes, for all rows of `with_prompts` whose id is not in `skip`."""
+    problems = dict(enumerate(asked.to_dict("records")))
+    watched = min(WATCHED, len(problems))
+    problems = {index: problem for index, problem in problems.items() if problem["id"] not in skip}
+    # Greedy decoding would only repeat itself.
+    attempts = 1 + settings.retries * (settings.temperature > 0)
+    queue: deque[Request] = deque()
+    truncated = 0
+
+    def attempt(index: int, prompt: list[int], number: int) -> Request:
+        limit = min(settings.max_new_tokens, lm.context - len(prompt))
+        return Request(index, prompt, limit, int(digest([problems[index]["id"], number]), 16), number)
+
+    def on_finish(request: Request, ids: list[int], activations: Activations | None) -> None:
+        nonlocal truncated
+        problem, response = problems[request.row], lm.decode(ids)
+        parsed = has_final_answer(response, problem["kind"], list(problem["choices"]))
+        reason = "stop" if len(ids) < request.limit else "length"
+        if reason == "length" and request.limit < settings.max_new_tokens:
+            reason = "context"
+        if parsed or request.attempt == attempts or request.limit <= 0:
+            ending = {"attempts": request.attempt, "finish_reason": reason, "parsed": parsed}
+            written = {"response": response, "token_ids": ids} | ending
+            on_trace(problem | written | _graded(lm, problem, response, parsed), activations)
+            progress.update()
+            return
+        truncated += reason == "length" and request.attempt == 1 and request.row < watched
+        if 2 * truncated > watched >= WATCHED // 2 and not settings.allow_truncation:
+            raise SareError(
+                f"{truncated} of the first {watched} traces hit the limit of {settings.max_new_tokens} "
+                f"tokens with no final answer, and each would be tried {settings.retries} more times. Raise "
+                "--max-new-tokens (a thinking model needs thousands), or carry on with --allow-truncation."
+            )
+        # A retry goes first, or the last problems' retries would run on alone at the end.
+        queue.appendleft(attempt(request.row, request.prompt, request.attempt + 1))
+
+    def on_tokens(count: int) -> None:
+        progress.add_tokens(count)
+        on_pass()
+
+    engine.engine_name(lm)  # its self-check may speak, and should do so above the bar
+    with Progress("Generating", len(problems), most_each=settings.max_new_tokens) as progress:
+        for index, problem in problems.items():
+            request = attempt(index, lm.encode_prompt(problem["prompt"]), 1)
+            if request.limit > 0:
+                queue.append(request)
+            else:
+                on_finish(request, [], None)
+        sampler = Sampler(settings.temperature, settings.top_p)
+        job = Decoding(
+            queue, sampler, lm.stop_ids, on_finish, on_tokens, settings.batch_size, keep_activations
+        )
+        engine.decode(lm, job)
+
+
+def _graded(lm: LanguageModel, problem: Row, response: str, parsed: bool) -> Row:
+    gold, kind, choices = problem["gold"], problem["kind"], list(problem["choices"])
+    known = not pd.isna(gold)
+    return {
+        "answer": extract_answer(response, kind, choices) or "",
+        # A trace that never parses counts as wrong, as in the paper's Table 4.
+        "correct": (parsed and grade(response, gold, kind, list(problem["aliases"]), choices))
+        if known
+        else None,
+        "correct_paper": grade_as_published(response, gold, kind) if known else None,
+        "question_tokens": len(lm.encode(problem["question"])),
+    }

@@ -1,0 +1,256 @@
+"""All that knows about architectures: layers, logits, chat turns, and who may take the fast path."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import date
+from functools import cached_property
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor, nn
+from transformers import AttentionInterface, GenerationConfig
+
+from sare_utils.errors import SareError
+from sare_utils.model import hardware
+
+# Plain causal attention, with any sliding window passed as a keyword. Others fail without a sound:
+# a soft cap, attention sinks, a window that is only in the mask, or recurrent layers.
+FAST_TYPES = {"gemma3_text", "gpt2", "llama", "mistral", "phi3", "qwen2", "qwen3"}
+# Some chat templates print today's date, which would change every prompt overnight.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(pattern) %}{{ pattern"
+    + "".join(f".replace('%{code}', '{date(2024, 7, 26):%{code}}')" for code in "aAbBdHImMpSyY")
+    + " }}{% endmacro %}"
+)
+_FINAL_NORMS = ("norm", "ln_f", "norm_f", "final_layer_norm", "final_layernorm", "embedding_norm")
+UNLIMITED = 2**31
+
+
+class LanguageModel:
+    """A causal model and its tokenizer.
+
+    It takes `model` over and changes it, so give it a `copy_sharing_weights` of a model that a user holds.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any, name: str, revision: str | None) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise SareError(f"{name} needs a tokenizer of the `tokenizers` library (a tokenizer.json).")
+        self.name, self.revision, self.tokenizer = name, revision, tokenizer
+        self.model = model.eval()
+        self.device: torch.device = model.device
+        self.dtype: torch.dtype = model.dtype
+        self.n_parameters: int = model.num_parameters()
+        self.config = config = self.model.config.get_text_config()
+        if self.dtype == torch.float16 and config.model_type.startswith("gemma"):
+            raise SareError(f"{name} overflows float16. Load it as bfloat16 or float32.")
+
+        self.n_layers: int = config.num_hidden_layers
+        self.width: int = config.hidden_size
+        self.vocabulary: int = config.vocab_size
+        heads = getattr(config, "num_attention_heads", 1)
+        self.n_kv_heads: int = getattr(config, "num_key_value_heads", None) or heads
+        self.head_size: int = getattr(config, "head_dim", None) or self.width // heads
+        self.cache_bytes = 2 * self.n_layers * self.n_kv_heads * self.head_size * self.dtype.itemsize
+        self.state_bytes = (self.n_layers + 2) * self.width * self.dtype.itemsize
+        self.context: int = getattr(config, "max_position_embeddings", None) or UNLIMITED
+        self.window: int | None = getattr(config, "sliding_window", None)
+        # LongRoPE picks its table by the longest position in a pass, so a longer sequence runs alone.
+        rope = getattr(config, "rope_parameters", None) or {}
+        is_longrope = rope.get("rope_type") == "longrope"
+        self.batchable_length: int = rope["original_max_position_embeddings"] if is_longrope else self.context
+
+        self.stop_ids = _ids(model.generation_config.eos_token_id) | _ids(tokenizer.eos_token_id)
+        # A checkpoint's own top-k or repetition penalty would otherwise apply unasked.
+        self.model.generation_config = GenerationConfig()
+        self.why_stock = self._why_stock(model)
+        self.checked = False
+        if self.why_stock is None:
+            _pack_linear_layers(self.model)
+
+    def __repr__(self) -> str:
+        return f"LanguageModel({self.name!r}, {self.dtype_name}, {self.device})"
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def is_packed(self) -> bool:
+        return isinstance(self.head, _PackedLinear)
+
+    @property
+    def wants_example(self) -> bool:
+        """The paper shows Gemma a worked example. Models under 3B need one too."""
+        return self.config.model_type.startswith("gemma") or self.n_parameters < 3e9
+
+    def _why_stock(self, model: Any) -> str | None:
+        if self.config.model_type not in FAST_TYPES:
+            return f"the fast path does not know the {self.config.model_type} architecture"
+        if getattr(self.config, "attn_logit_softcapping", None):
+            return "the model caps its attention logits"
+        if getattr(model, "hf_quantizer", None) or len({p.device for p in model.parameters()}) > 1:
+            return "the model is quantised or spread over devices"
+        kernels = {"cpu": (torch.float32, torch.bfloat16), "cuda": (torch.float16, torch.bfloat16)}
+        if self.dtype not in kernels.get(self.device.type, ()):
+            return f"the fast path has no kernel for {self.dtype_name} on {self.device.type}"
+        return None
+
+    def chat_prompt(self, messages: list[dict[str, str]], template_args: dict[str, Any] | None = None) -> str:
+        """The exact text before a response: the chat template's, or plain text for a base model."""
+        if not self.tokenizer.chat_template:
+            return "\n".join(message["content"] for message in messages) + "\n"
+        template = self.tokenizer.get_chat_template()
+        template = _FIXED_CLOCK + template if "strftime_now" in template else template
+        arguments = {"chat_template": template, "add_generation_prompt": True, **(template_args or {})}
+        try:
+            return self.tokenizer.apply_chat_template(messages, **arguments | {"tokenize": False})
+        except TemplateError as error:
+            raise SareError(f"{self.name}'s chat template refuses these messages: {error}") from error
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def encode_prompt(self, prompt: str) -> list[int]:
+        """Ids with exactly one BOS where the model wants it, and never empty."""
+        ids, bos = self.encode(prompt), self.tokenizer.bos_token_id
+        if not ids:
+            return [self.tokenizer.eos_token_id if bos is None else bos]
+        return [bos, *ids] if self._adds_bos and ids[0] != bos else ids
+
+    @cached_property
+    def _adds_bos(self) -> bool:
+        return self.tokenizer.encode("a")[0] == self.tokenizer.bos_token_id
+
+    def decode(self, ids: list[int]) -> str:
+        return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+
+    def stock_forward(self, ids: Tensor) -> tuple[list[Tensor], Tensor]:
+        """The L + 2 states of a batch, and the output layer's input. No logits are computed."""
+        seen: dict[str, Tensor] = {}
+
+        def keep_last_block(module: nn.Module, inputs: Any, output: Any) -> None:
+            seen["block"] = output[0] if isinstance(output, tuple) else output
+
+        def skip_head(hidden: Tensor) -> Tensor:
+            seen["head"] = hidden
+            return hidden[:, :1]
+
+        last_block = _blocks(self.model.get_decoder(), self.n_layers)[-1]
+        with last_block.register_forward_hook(keep_last_block), self._head_input(skip_head):
+            states = self.model(input_ids=ids, output_hidden_states=True, use_cache=False).hidden_states
+        if len(states) != self.n_layers + 1:
+            raise SareError(f"{self.name} gives {len(states)} hidden states for {self.n_layers} layers.")
+        return [*states[:-1], seen["block"], states[-1]], seen["head"]
+
+    def stock_logits(self, head_input: Tensor) -> Tensor:
+        """Logits through the model's own tail, since some models cap or scale them after the head."""
+        with self._head_input(lambda _: head_input[None]):
+            one_token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
+            return self.model(input_ids=one_token, use_cache=False).logits[0]
+
+    def lens(self, states: Tensor) -> Tensor:
+        """The logit lens: the logits that a block's output would give, if that block were the last."""
+        decoder = self.model.get_decoder()
+        norms = [m for name, m in decoder.named_children() if name in _FINAL_NORMS]
+        if len(norms) != 1:
+            raise SareError(f"Cannot find the final norm of this {type(decoder).__name__}.")
+        # The fast path's architectures do nothing after the head, and the tail costs a pass.
+        return (self.stock_logits if self.why_stock else self.head)(norms[0](states))
+
+    @contextmanager
+    def _head_input(self, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        with self.head.register_forward_pre_hook(lambda module, inputs: (change(inputs[0]),)):
+            yield
+
+    @property
+    def head(self) -> nn.Module:
+        return self.model.get_output_embeddings()
+
+    def slot_forward(self, ids: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> list[Tensor]:
+        """The L + 2 states of a flat list of tokens, with `attend` in place of attention."""
+        decoder, states = self._slot_decoder
+        try:
+            output = decoder(
+                input_ids=ids[None], position_ids=positions[None], use_cache=False, attend=attend
+            )
+            return [*states, output.last_hidden_state[0]]
+        finally:
+            states.clear()
+
+    @cached_property
+    def _slot_decoder(self) -> tuple[nn.Module, list[Tensor]]:
+        decoder = copy_sharing_weights(self.model.get_decoder())
+        decoder.config._attn_implementation = "sare_slots"
+        decoder.config.output_hidden_states = decoder.config.output_attentions = False
+        for module in decoder.modules():
+            if getattr(module, "rope_type", None) in ("longrope", "dynamic"):
+                # Within `batchable_length` the table never changes, and asking would stall a GPU.
+                module.rope_type, module.inv_freq = "default", module.original_inv_freq.clone()
+        states: list[Tensor] = []
+        blocks = _blocks(decoder, self.n_layers)
+        blocks[0].register_forward_pre_hook(lambda module, inputs: states.append(inputs[0][0]))
+        for block in blocks:
+            block.register_forward_hook(lambda module, inputs, output: states.append(output[0]))
+        return decoder, states
+
+
+def _slot_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, **options: Any
+) -> tuple[Tensor, None]:
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    return options["attend"](module.layer_idx, query, key, value, scale, options.get("sliding_window")), None
+
+
+AttentionInterface.register("sare_slots", _slot_attention)
+
+
+def _ids(value: int | list[int] | None) -> frozenset[int]:
+    return frozenset([value] if isinstance(value, int) else value or [])
+
+
+def _blocks(decoder: nn.Module, n_layers: int) -> nn.ModuleList:
+    for module in decoder.modules():
+        if isinstance(module, nn.ModuleList) and len(module) == n_layers:
+            return module
+    raise SareError(f"Cannot find the {n_layers} blocks of this {type(decoder).__name__}.")
+
+
+def copy_sharing_weights(model: nn.Module) -> Any:
+    packed = [module for module in model.modules() if isinstance(module, _PackedLinear)]
+    return copy.deepcopy(model, {id(shared): shared for shared in [*model.parameters(), *packed]})
+
+
+class _PackedLinear(nn.Module):
+    """A linear layer whose weight is laid out for oneDNN once, instead of at every call."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.dtype = hardware.product_dtype(linear.weight.dtype, linear.weight.device)
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach().to(self.dtype), 64)
+        self.bias = None if linear.bias is None else linear.bias.detach().to(self.dtype, copy=True)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        product = torch.ops.mkldnn._linear_pointwise.default
+        if inputs.dtype == self.dtype:
+            return product(inputs, self.packed, self.bias, "none", [], "")
+        return product(inputs.to(self.dtype), self.packed, self.bias, "none", [], "").to(inputs.dtype)
+
+
+def _pack_linear_layers(model: Any) -> None:
+    """Only on x86 CPUs, and only where the second copy of the weights fits with room to spare."""
+    on_x86 = model.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if not on_x86 or not torch.backends.mkldnn.is_available():
+        return
+    dtype = hardware.product_dtype(model.dtype, model.device)
+    if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return
+    if model.num_parameters() * dtype.itemsize > 0.7 * hardware.free_memory(model.device):
+        return
+    parents = [module for module in model.get_decoder().modules() if type(module) is not nn.Linear]
+    for parent in parents:  # holding the layers themselves would keep every unpacked weight alive
+        for name, child in parent.named_children():
+            if type(child) is nn.Linear and not child._forward_hooks and not child._forward_pre_hooks:
+                setattr(parent, name, _PackedLinear(child))
+    model.set_output_embeddings(_PackedLinear(model.get_output_embeddings()))

@@ -1,0 +1,1 @@
+"""Choose, complete, split and share runs."""

@@ -1,0 +1,118 @@
+"""Load a run, computing only what it lacks. The command and the notebooks both come through here."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sare_utils.inputs import hub
+from sare_utils.inputs.problems import digest, in_seeded_order, read_dataset
+from sare_utils.inputs.traces import load_traces
+from sare_utils.locations import output_dir
+from sare_utils.runs.completing import Sample, ensure_all
+from sare_utils.runs.jobs import fill_by_jobs
+from sare_utils.settings import (
+    BUILTIN_N,
+    DECODING,
+    DEFAULT_DATASET,
+    DEFAULT_MODEL,
+    PAPER_N,
+    SCORING,
+    Settings,
+    checked_settings,
+)
+from sare_utils.store.folder import RunFolder, write_json
+from sare_utils.store.run import Run, load_run
+from sare_utils.text import prompts
+
+if TYPE_CHECKING:
+    from sare_utils.beyond.detector import Detector
+
+log = logging.getLogger(__name__)
+
+
+def ensure_run(
+    model: str | Path = DEFAULT_MODEL,
+    dataset: str = DEFAULT_DATASET,
+    out: str | Path | None = None,
+    **settings: Any,
+) -> Run:
+    """One model's run on `NAME`, `NAME=FILE` or `FILE`. `settings` are the fields of `Settings`."""
+    return ensure_runs([model], [dataset], out, **settings)[0]
+
+
+def ensure_runs(
+    models: Sequence[str | Path], datasets: Sequence[str], out: str | Path | None = None, **settings: Any
+) -> list[Run]:
+    """A run for each model on each dataset. A model is loaded only if one of its runs lacks something."""
+    chosen = checked_settings(settings)
+    names = list(dict.fromkeys(map(hub.model_name, models)))
+    samples = [_problems(str(dataset), chosen) for dataset in dict.fromkeys(datasets)]
+    if chosen.jobs or chosen.slurm is not None:
+        fill_by_jobs(names, samples, output_dir(out), chosen)
+    return ensure_all(names, samples, output_dir(out), chosen)
+
+
+def score(
+    file: str | Path,
+    model: str | Path,
+    out: str | Path | None = None,
+    *,
+    requests: str | Path | None = None,
+    detector: "str | Path | Detector | None" = None,
+    **settings: Any,
+) -> Run:
+    """Measure the traces in a file with a model, and store them as a run.
+
+    `requests` is a batch job's input file. A `detector`, or its file, gives each trace a `p_wrong`.
+    `settings` are those of `Settings` that do not concern generating.
+    """
+    chosen, name = checked_settings(settings, SCORING), hub.model_name(model)
+    if isinstance(detector, str | Path):
+        from sare_utils.beyond.detector import load_detector
+
+        detector = load_detector(detector)
+    if detector:
+        detector.require_made_for(name, hub.folder_revision(name), chosen.steps)
+    traces = load_traces(file, requests, chosen.columns, chosen.kind)
+    identity = {
+        "dataset": Path(file).name,
+        "traces_digest": digest([digest(row) for row in traces.to_numpy().tolist()]),
+        "seed": chosen.seed,
+        "chat_template_args": chosen.chat_template_args,
+    }
+    sample = Sample(in_seeded_order(traces, chosen.seed).iloc[: chosen.n], "id", identity)
+    (run,) = ensure_all([name], [sample], output_dir(out), chosen)
+    if run.authorship:
+        log.warning(run.authorship)
+    if detector:
+        _store_p_wrong(run.path, detector)
+        run = load_run(run.path, len(run.traces))
+    return run
+
+
+def _store_p_wrong(path: Path, detector: "Detector") -> None:
+    with (folder := RunFolder(path)).writing():
+        run = load_run(path)
+        traces = folder.table("traces").to_pandas()
+        found = {"p_wrong": traces["id"].map(detector.p_wrong(run))}
+        if detector.step_stack:
+            found["suspect_step"] = traces["id"].map(detector.suspect_steps(run)).astype("Int64")
+        folder.put("traces", traces.drop(columns="suspect_step", errors="ignore").assign(**found))
+        write_json(path / "manifest.json", run.manifest | {"detector": repr(detector)})
+
+
+def _problems(dataset: str, settings: Settings) -> Sample:
+    name, problems = read_dataset(dataset, settings)
+    n = settings.n or (BUILTIN_N if name == DEFAULT_DATASET else PAPER_N)
+    if settings.n and n > len(problems):
+        log.info("%s has only %d problems.", name, len(problems))
+    forms = prompts.FORMS[1:] if settings.prompt == "auto" else [settings.prompt]
+    identity = {
+        "dataset": name,
+        "problems_digest": digest(sorted(problems[["problem_id", "kind", "aliases"]].to_numpy().tolist())),
+        "templates_digest": digest(
+            [prompts.template(k, f) for k in sorted(set(problems["kind"])) for f in forms]
+        ),
+    } | {setting: getattr(settings, setting) for setting in DECODING}
+    return Sample(in_seeded_order(problems, settings.seed).iloc[:n], "problem_id", identity)

@@ -1,0 +1,134 @@
+"""A stored run, read into tables."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from sare_utils.columns import STEP_COLUMNS
+from sare_utils.errors import SareError
+from sare_utils.inputs.problems import BENCHMARKS, in_seeded_order
+from sare_utils.locations import RECORDED
+from sare_utils.store.folder import RunFolder
+from sare_utils.store.manifest import Manifest, is_scored, read_manifest
+
+
+def plain_name(name: str) -> str:
+    """A name that is only text, in a path, a page, a plot or a spreadsheet."""
+    return re.sub(r"(?:[^\w.]|_)+", "-", name).strip("-.")[:80] or "unnamed"
+
+
+@dataclass
+class Run:
+    """One model's measured traces on one dataset."""
+
+    path: Path
+    manifest: Manifest
+    traces: pd.DataFrame
+    steps: pd.DataFrame
+    label: str
+
+    def __repr__(self) -> str:
+        return f"Run({self.label}: {len(self.traces)} traces, {len(self.steps)} steps)"
+
+    @property
+    def model(self) -> str:
+        """The model's short name, as plain text."""
+        return self.label.partition(" on ")[0]
+
+    @property
+    def dataset(self) -> str:
+        return self.label.partition(" on ")[2]
+
+    @property
+    def is_recorded(self) -> bool:
+        return self.path.is_relative_to(RECORDED)
+
+    @property
+    def measured_by(self) -> tuple[str, str, str]:
+        """The model's full name, its revision, and the step mode."""
+        made = self.manifest["generation"]
+        return made["model"], made["revision"], self.manifest["measurement"]["steps"]
+
+    @property
+    def authorship(self) -> str:
+        """What a reader must know if the measuring model did not write the traces, or else nothing."""
+        if not is_scored(self.manifest):
+            return ""
+        writers = {plain_name(Path(name).name) for name in self.traces["written_by"].unique() if name}
+        others = sorted(name for name in writers if name.casefold() != self.model.casefold())
+        meaning = f"the measurements show how {self.model} reads that text, and not how it was written."
+        if others:
+            listed = ", ".join(others[:3]) + (f" and {len(others) - 3} more" if others[3:] else "")
+            return f"The scoring model is not the one that wrote these traces ({listed}): {meaning}"
+        return "" if writers else f"The file does not say who wrote it. If another model did, {meaning}"
+
+    def extra(self, table: str) -> pd.DataFrame | None:
+        """This run's rows of a table that not every run has, such as `study`."""
+        folder = RunFolder(self.path)
+        if not folder.file(table).exists():
+            return None
+        rows = folder.table(table).to_pandas()
+        return rows[rows["id"].isin(self.traces["id"])].reset_index(drop=True) if "id" in rows else rows
+
+    @property
+    def pooled(self) -> pd.DataFrame:
+        if not (self.path / "pooled.parquet").exists():
+            raise SareError(f"{self.path} has no pooled states. ensure_run() restores them from the dataset.")
+        return self.extra("pooled")
+
+
+def load_run(path: str | Path, n: int | None = None) -> Run:
+    """A stored run's first `n` traces, or all. No model is loaded, and nothing is computed."""
+    folder = RunFolder(Path(path))
+    manifest = read_manifest(folder.path)
+    seed = manifest["generation"]["seed"]
+    unfinished = SareError(f"The run in {path} is unfinished. Run the command that began it again.")
+    if not folder.file("traces").exists():
+        raise unfinished
+    traces = folder.table("traces").to_pandas()
+    if is_scored(manifest):  # a fair sample, in the file's order
+        traces = in_seeded_order(traces.sort_values("row"), seed).iloc[:n]
+        traces = traces.sort_values("row", ignore_index=True)
+    else:
+        traces = in_seeded_order(traces, seed).iloc[:n]
+    if folder.file("problems").exists():
+        problems = folder.table("problems").to_pandas()
+        if manifest.get("unfinished") and not is_scored(manifest):
+            # Short traces finish first, so an interrupted run is a fair sample only up to its first gap.
+            asked = in_seeded_order(problems.assign(problem_id=problems["id"].str.rpartition("-")[0]), seed)
+            problems = problems[problems["id"].isin(asked["id"][asked["id"].isin(traces["id"]).cummin()])]
+        traces = traces.merge(problems, on="id")
+    if traces.empty:
+        raise unfinished
+    steps = pd.DataFrame(columns=STEP_COLUMNS, dtype=float).astype({"id": traces["id"].dtype})
+    if traces["n_steps"].any():
+        steps = traces[["id"]].merge(folder.table("steps").to_pandas(), on="id")
+    model, dataset = manifest["generation"]["model"], manifest["generation"]["dataset"]
+    titles = {name: benchmark.title for name, benchmark in BENCHMARKS.items()} | {
+        "builtin": "built-in problems"
+    }
+    label = f"{plain_name(Path(model).name)} on {titles.get(dataset) or plain_name(dataset)}"
+    return Run(folder.path, manifest, traces, steps, label)
+
+
+def find_runs(folders: Sequence[str | Path]) -> list[Path]:
+    """Every run at or under these folders."""
+    found = []
+    for folder in folders:
+        tables = sorted(Path(folder).resolve().rglob("traces.parquet"))
+        runs = [file.parent for file in tables if file.parent.parent.name not in ("parts", "shards")]
+        if not runs:
+            raise SareError(f"There is no finished run under {folder}. Make one with `sare run`.")
+        found += runs
+    return list(dict.fromkeys(found))
+
+
+def load_runs(folders: Sequence[str | Path]) -> list[Run]:
+    """Every run under these folders, a model after another, with its datasets in the paper's order."""
+    runs = [load_run(path) for path in find_runs(folders)]
+    models, datasets = [run.model for run in runs], [*(b.title for b in BENCHMARKS.values())]
+    datasets += [run.dataset for run in runs]
+    return sorted(runs, key=lambda run: (models.index(run.model), datasets.index(run.dataset)))

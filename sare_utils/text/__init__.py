@@ -1,0 +1,1 @@
+"""Prompts; a response's thinking, steps and answer; and grading."""
