@@ -9,6 +9,7 @@ from string import ascii_uppercase
 
 from sare_utils.errors import SareError
 from sare_utils.settings import KINDS
+from sare_utils.text.response import read_response
 
 _FINAL = re.compile(r"the final answer is\b", re.IGNORECASE)
 _TAGGED = re.compile(r"<answer>(.{0,2000}?)</answer>", re.DOTALL)
@@ -37,28 +38,26 @@ _VERDICT = re.compile(
 )
 
 
-def extract_answer(response: str, kind: str, choices: Sequence[str] = ()) -> str | None:
+def extract_answer(response: str, kind: str, choices: Sequence[str] = (), prompt: str = "") -> str | None:
     """The answer that a response gives, from the most explicit place that holds one."""
-    text = _after_thinking(response)
+    text = read_response(response, prompt).visible
     answer = _first_readable(chain(_lines_after(_FINAL, text), _fallbacks(text)), kind, choices)
     if answer is None and kind == "number" and (numbers := list(_NUMBER.finditer(_plain_numbers(text)))):
         return numbers[-1][0]
     return answer
 
 
-def has_final_answer(response: str, kind: str, choices: Sequence[str] = ()) -> bool:
+def has_final_answer(response: str, kind: str, choices: Sequence[str] = (), prompt: str = "") -> bool:
     """Whether `The final answer is` comes with an answer: the paper's test for a retry."""
-    return _first_readable(_lines_after(_FINAL, _after_thinking(response)), kind, choices) is not None
+    return (
+        _first_readable(_lines_after(_FINAL, read_response(response, prompt).visible), kind, choices)
+        is not None
+    )
 
 
-def final_line(response: str) -> str | None:
+def final_line(response: str, prompt: str = "") -> str | None:
     """What follows the first `The final answer is`, as written."""
-    return next(_lines_after(_FINAL, _after_thinking(response)), None)
-
-
-def _after_thinking(response: str) -> str:
-    """Thinking that was cut off holds no answer either."""
-    return response.rpartition("</think>")[2].partition("<think>")[0]
+    return next(_lines_after(_FINAL, read_response(response, prompt).visible), None)
 
 
 def _lines_after(marker: re.Pattern[str], text: str) -> Iterator[str]:

@@ -2,24 +2,65 @@
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from sare_utils.text import math_judge
-from sare_utils.text.answers import extract_answer, final_line, number_value, read_answer, words
+from sare_utils.text.answers import (
+    extract_answer,
+    final_line,
+    has_final_answer,
+    number_value,
+    read_answer,
+    words,
+)
+from sare_utils.text.response import read_response
 
 _SYMBOLS = str.maketrans(
     {"²": "^2", "³": "^3", "°": r"^\circ ", "∞": r"\infty ", "\u2212": "-", "\u222a": r"\cup "}
 )
 
 
+class Judgement(NamedTuple):
+    """A response's `answer` ("" if none), the paper's test for a retry, and its verdicts."""
+
+    answer: str
+    has_closing_phrase: bool
+    correct: bool | None
+    correct_paper: bool | None
+
+
+def judge(
+    response: str,
+    gold: object,
+    kind: str,
+    aliases: Sequence[str] = (),
+    choices: Sequence[str] = (),
+    prompt: str = "",
+) -> Judgement:
+    """All that grading says of a response. It takes what `grade` does; no `gold` gives no verdict."""
+    visible = read_response(response, prompt).visible
+    return Judgement(
+        answer=extract_answer(visible, kind, choices) or "",
+        has_closing_phrase=has_final_answer(visible, kind, choices),
+        correct=None if gold is None else grade(visible, gold, kind, aliases, choices),
+        correct_paper=None if gold is None else grade_as_published(visible, gold, kind),
+    )
+
+
 def grade(
-    response: str, gold: object, kind: str, aliases: Sequence[str] = (), choices: Sequence[str] = ()
+    response: str,
+    gold: object,
+    kind: str,
+    aliases: Sequence[str] = (),
+    choices: Sequence[str] = (),
+    prompt: str = "",
 ) -> bool:
     """Whether the response's final answer is `gold`.
 
     `kind` is "number", "math", "choice", "boolean" or "text". `aliases` are other right texts, and
     `choices` the options' texts, so that naming an option counts as giving its letter.
     """
-    answer, gold = extract_answer(response, kind, choices), str(gold).strip()
+    answer, gold = extract_answer(response, kind, choices, prompt), str(gold).strip()
     if answer is None:
         return False
     if kind == "text":
@@ -61,9 +102,9 @@ def _same_text(answer: str, gold: str) -> bool:
     return False
 
 
-def grade_as_published(response: str, gold: object, kind: str) -> bool:
+def grade_as_published(response: str, gold: object, kind: str, prompt: str = "") -> bool:
     """The grader of the paper's A.3: floats; letters and truth values; text, then a substring."""
-    line, gold = final_line(response), str(gold)
+    line, gold = final_line(response, prompt), str(gold)
     if line is None:
         return False
     if kind in ("number", "math"):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from sare_utils.errors import SareError
 from sare_utils.settings import STEP_MODES
+from sare_utils.text.response import read_response
 
 MIN_TOKENS = 4  # debiased CKA needs four
 
@@ -20,7 +21,6 @@ _BREAKS = {"paragraphs": re.compile(r"\n(?:[ \t\r]*\n)+"), "lines": re.compile(r
 _DISPLAY_MATHS = re.compile(
     r"\$\$.{1,4000}?\$\$|(?<!\\)\\\[.{1,4000}?\\\]|\\begin\{(\w+\*?)\}.{1,4000}?\\end\{\1\}", re.DOTALL
 )
-_THINK_TAGS = re.compile(r"</?think>")
 _ANSWER_LINE = re.compile(r"\n[^\n]*the final answer is", re.IGNORECASE)
 
 
@@ -49,27 +49,21 @@ class Alignment(NamedTuple):
     before_answer: int | None  # where the last step's tokens end without its final-answer line
 
 
-def split_steps(text: str, mode: str = "auto") -> list[Step]:
+def split_steps(text: str, mode: str = "auto", prompt: str = "") -> list[Step]:
     """The steps of a response, each running up to the next, so that `text[start:end] == step.text`.
 
     `auto` takes `Step N:` headers if they start at 1, else paragraphs, else lines. Text before the
     first header belongs to no step. Thinking text is split on its own.
     """
-    return _split(text, mode)[0]
+    return _split(text, mode, prompt)[0]
 
 
-def _split(text: str, mode: str) -> tuple[list[Step], str]:
+def _split(text: str, mode: str, prompt: str) -> tuple[list[Step], str]:
     if mode not in STEP_MODES:
         raise SareError(f"The step mode must be one of {', '.join(STEP_MODES)}, not {mode!r}.")
-    tags = list(_THINK_TAGS.finditer(text))
-    starts, ends = [0, *(tag.end() for tag in tags)], [*(tag.start() for tag in tags), len(text)]
     steps, used = [], mode
-    for index, (start, end) in enumerate(zip(starts, ends, strict=True)):
+    for start, end, thinking in read_response(text, prompt).parts:
         part = text[start:end]
-        if not part.strip():
-            continue
-        opened = index > 0 and tags[index - 1][0] == "<think>"
-        thinking = opened or (index < len(tags) and tags[index][0] == "</think>")
         used, cuts = _cuts(part, "auto" if thinking and mode == "headers" else mode, thinking)
         # The paper's pattern ends on `$`, which stops before a closing newline.
         edges = [start + cut for cut in [*cuts, len(part.removesuffix("\n"))]]
@@ -122,9 +116,11 @@ def token_ends(ids: Sequence[int], decode: Callable[[list[int]], str]) -> list[i
     return ends
 
 
-def align(text: str, ends: Sequence[int], mode: str, supplied: Sequence[str] | None = None) -> Alignment:
+def align(
+    text: str, ends: Sequence[int], mode: str, supplied: Sequence[str] | None = None, prompt: str = ""
+) -> Alignment:
     """Steps with their tokens. A token belongs to the step that holds its last character."""
-    steps, used = _split(text, mode) if supplied is None else (locate(text, supplied), "supplied")
+    steps, used = _split(text, mode, prompt) if supplied is None else (locate(text, supplied), "supplied")
     spans: list[Span] = []
     for step in steps:
         span = Span(step.start, step.end, bisect_right(ends, step.start), bisect_right(ends, step.end))
