@@ -85,7 +85,7 @@ page.figure(
     "idea",
     plots.one_step,
     states,
-    f"A real step, measured in {source.model}: “{example['text'][0].strip()}” "
+    f"A real step, measured in {source.model_title}: “{example['text'][0].strip()}” "
     "Green marks tokens that are alike, and purple those that differ.",
     terms=1 - (unit[:-1] * unit[1:]).sum(axis=1),
 )
@@ -131,7 +131,7 @@ if tested := next(iter(verdicts.values())).runs:
         f"On the ranks of energy, the states' share is {summarise(mean_draws(draws))}, against the same bar."
     )
 
-of_model = {m: [e for e in evidence if e.run.model == m] for m in page.models}
+of_model = {m: [e for e in evidence if e.run.model_title == m] for m in page.models}
 apart = {
     claim.title: {m: claims.judge(claim, own).word for m, own in of_model.items()}
     for claim in verdicts

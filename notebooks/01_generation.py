@@ -200,7 +200,12 @@ def tally(run):
         "ours, by the paper's grader": 100
         * known["correct_paper"].astype(float).mean(),
     }
-    theirs = printed.reindex([run.dataset]).iloc[0].astype(object).fillna("not printed")
+    theirs = (
+        printed.reindex([run.dataset_title])
+        .iloc[0]
+        .astype(object)
+        .fillna("not printed")
+    )
     return row | dict(theirs.add_suffix(", printed"))
 
 

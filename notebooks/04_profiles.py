@@ -232,7 +232,7 @@ if by_state:
 # %% tags=["hide-input"]
 of_model = {}
 for run in page.all_runs.values():
-    of_model.setdefault(run.model, []).append(run.steps.dropna(subset="energy"))
+    of_model.setdefault(run.model_title, []).append(run.steps.dropna(subset="energy"))
 of_model = {name: pd.concat(parts) for name, parts in of_model.items()}
 of_model = {name: table for name, table in of_model.items() if len(table)}
 page.figure(

@@ -131,7 +131,7 @@ page.say(
 
 # %% tags=["hide-input"]
 strategy = [
-    row for label, row in f1.items() if page.runs[label].dataset == "StrategyQA"
+    row for label, row in f1.items() if page.runs[label].dataset_title == "StrategyQA"
 ]
 if strategy:
     ours = span((row[name] for row in strategy for name in CONFIDENCES), ".3f")

@@ -360,9 +360,9 @@ page.table(
 gaps = {"AUROC": [], "ECE": []}
 for model in page.models:
     own = {
-        page.runs[k].dataset: b
+        page.runs[k].dataset_title: b
         for k, b in counted.items()
-        if page.runs[k].model == model
+        if page.runs[k].model_title == model
     }
     table = {}
     for source in own if len(own) > 1 else []:

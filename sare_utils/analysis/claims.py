@@ -102,7 +102,7 @@ class Evidence:
 
     @cached_property
     def zeros(self) -> Finding:
-        if self.run.dataset != "StrategyQA":
+        if self.run.dataset != "strategyqa":
             raise CannotCompute("it needs a run on StrategyQA")
         split = Protocol(self.run.traces, self.run.steps, self.analysis.K).split()
         require_both_classes(split.wrong, FEW)

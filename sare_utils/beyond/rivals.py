@@ -41,7 +41,7 @@ ALONE, TRAINED_ON = "alone: ", "trained on "
 
 def is_design_run(run: Run) -> bool:
     """Whether our detector's design was chosen on this model and dataset."""
-    return run.model == "SmolLM2-1.7B-Instruct" and run.dataset in ("GSM8K", "CSQA")
+    return run.model == "HuggingFaceTB/SmolLM2-1.7B-Instruct" and run.dataset in ("gsm8k", "csqa")
 
 
 def leaderboard(run: Run, learned: pd.DataFrame | None, analysis: Analysis) -> Ranking:
@@ -89,7 +89,7 @@ def learned_scores(runs: Sequence[Run], analysis: Analysis) -> list[pd.DataFrame
             detector = fit_detector(source, analysis.K)
             for run in targets:
                 chances = detector.p_wrong(run)[cases[str(run.path)].traces["id"]]
-                found[str(run.path)][TRAINED_ON + source.dataset] = chances.to_numpy()[None]
+                found[str(run.path)][TRAINED_ON + source.dataset_title] = chances.to_numpy()[None]
     return [
         _as_table(found[key], cases[key].traces["id"])
         if (key := str(run.path)) in found

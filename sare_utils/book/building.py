@@ -100,7 +100,9 @@ def _editions(runs: Sequence[Run]) -> dict[str, str]:
     editions: dict[str, str] = {}
     for run in runs:
         if (model := run.manifest["generation"]["model"]) not in editions.values():
-            editions[f"{run.model}-{len(editions) + 1}" if run.model in editions else run.model] = model
+            editions[
+                f"{run.model_title}-{len(editions) + 1}" if run.model_title in editions else run.model_title
+            ] = model
     return editions
 
 

@@ -58,9 +58,9 @@ class Chapter:
         own = [r for r in self.all_runs.values() if not models or r.manifest["generation"]["model"] in models]
         if not own:
             raise SareError(f"None of the stored runs is of {' or '.join(models)}.")
-        self.models = list(dict.fromkeys(run.model for run in own))
+        self.models = list(dict.fromkeys(run.model_title for run in own))
         # With one model, a dataset's name is label enough.
-        self.runs = {run.dataset if len(self.models) == 1 else run.label: run for run in own}
+        self.runs = {run.dataset_title if len(self.models) == 1 else run.label: run for run in own}
         self.tables, self.figures = self.out / "tables" / name, self.out / "figures" / name
         for earlier in (self.tables, self.figures):
             shutil.rmtree(earlier, ignore_errors=True)
@@ -69,7 +69,9 @@ class Chapter:
         parts = [
             f"{model} on "
             + in_words(
-                f"{r.dataset} ({len(r.traces)} traces)" for r in self.runs.values() if r.model == model
+                f"{r.dataset_title} ({len(r.traces)} traces)"
+                for r in self.runs.values()
+                if r.model_title == model
             )
             for model in self.models
         ]
@@ -100,7 +102,7 @@ class Chapter:
         def candidates() -> Iterator[Run]:
             yield from self.runs.values()
             holders = [file.parent for file in sorted(RECORDED.glob(f"*/*/{table}.parquet"))]
-            yield from sorted(load_runs(holders), key=lambda run: run.model not in self.models)
+            yield from sorted(load_runs(holders), key=lambda run: run.model_title not in self.models)
 
         for run in candidates():
             if (rows := run.extra(table)) is not None and len(rows):
@@ -192,7 +194,7 @@ def _open(parameters: Mapping[str, Any], out: Path, leads: bool) -> list[Run]:
 def _told_apart(runs: list[Run]) -> list[Run]:
     shared = Counter(run.label for run in runs)
     return [
-        run if shared[run.label] == 1 else replace(run, label=f"{run.label} (run {place})")
+        run if shared[run.label] == 1 else replace(run, dataset_title=f"{run.dataset_title} (run {place})")
         for place, run in enumerate(runs, 1)
     ]
 

@@ -11,10 +11,12 @@ _LIBRARIES = ("sare-utils", "numpy", "pandas", "scikit-learn", "papermill", "jup
 
 def status_page(runs: Sequence[Run], seconds: dict[str, float]) -> str:
     lines = ["# Status", "", "What this copy of the book was computed from.", ""]
-    for model in dict.fromkeys(run.model for run in runs):
-        own = [run for run in runs if run.model == model]
+    for model in dict.fromkeys(run.model_title for run in runs):
+        own = [run for run in runs if run.model_title == model]
         lines += [f"## {model}", "", *dict.fromkeys(line for run in own for line in _machines(run)), ""]
-        rows = [(run.dataset, len(run.traces), f"{run.manifest.get('seconds', 0) / 60:.1f}") for run in own]
+        rows = [
+            (run.dataset_title, len(run.traces), f"{run.manifest.get('seconds', 0) / 60:.1f}") for run in own
+        ]
         lines += _table(("Dataset", "Traces", "Minutes"), rows)
     lines += [
         "Minutes are by the clock, so other work on the machine lengthens them. They cover every trace in a "

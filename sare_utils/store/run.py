@@ -14,33 +14,43 @@ from sare_utils.locations import RECORDED
 from sare_utils.store.folder import RunFolder
 from sare_utils.store.manifest import Manifest, is_scored, read_manifest
 
+# The recorded models, strongest first.
+_SHOWN_FIRST = ("HuggingFaceTB/SmolLM3-3B", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
+
 
 def plain_name(name: str) -> str:
     """A name that is only text, in a path, a page, a plot or a spreadsheet."""
     return re.sub(r"(?:[^\w.]|_)+", "-", name).strip("-.")[:80] or "unnamed"
 
 
-@dataclass
+@dataclass(eq=False)
 class Run:
-    """One model's measured traces on one dataset."""
+    """One model's measured traces on one dataset.
+
+    `model` and `dataset` say what the run is. Their titles are plain text to show, and identify nothing.
+    """
 
     path: Path
     manifest: Manifest
     traces: pd.DataFrame
     steps: pd.DataFrame
-    label: str
+    model: str  # a Hub id, or a folder's full path
+    dataset: str  # a benchmark's name, such as gsm8k, or a file's
+    model_title: str
+    dataset_title: str
 
     def __repr__(self) -> str:
         return f"Run({self.label}: {len(self.traces)} traces, {len(self.steps)} steps)"
 
     @property
-    def model(self) -> str:
-        """The model's short name, as plain text."""
-        return self.label.partition(" on ")[0]
+    def label(self) -> str:
+        """The model's and the dataset's titles, for a message or a caption."""
+        return f"{self.model_title} on {self.dataset_title}"
 
     @property
-    def dataset(self) -> str:
-        return self.label.partition(" on ")[2]
+    def checkpoint(self) -> tuple[str, str]:
+        """The model and its revision. Runs that share these were measured with the same weights."""
+        return self.model, self.manifest["generation"]["revision"]
 
     @property
     def is_recorded(self) -> bool:
@@ -49,8 +59,7 @@ class Run:
     @property
     def measured_by(self) -> tuple[str, str, str]:
         """The model's full name, its revision, and the step mode."""
-        made = self.manifest["generation"]
-        return made["model"], made["revision"], self.manifest["measurement"]["steps"]
+        return *self.checkpoint, self.manifest["measurement"]["steps"]
 
     @property
     def authorship(self) -> str:
@@ -58,8 +67,9 @@ class Run:
         if not is_scored(self.manifest):
             return ""
         writers = {plain_name(Path(name).name) for name in self.traces["written_by"].unique() if name}
-        others = sorted(name for name in writers if name.casefold() != self.model.casefold())
-        meaning = f"the measurements show how {self.model} reads that text, and not how it was written."
+        own = plain_name(Path(self.model).name)
+        others = sorted(name for name in writers if name.casefold() != own.casefold())
+        meaning = f"the measurements show how {own} reads that text, and not how it was written."
         if others:
             listed = ", ".join(others[:3]) + (f" and {len(others) - 3} more" if others[3:] else "")
             return f"The scoring model is not the one that wrote these traces ({listed}): {meaning}"
@@ -74,8 +84,14 @@ class Run:
         return rows[rows["id"].isin(self.traces["id"])].reset_index(drop=True) if "id" in rows else rows
 
     @property
+    def has_pooled(self) -> bool:
+        """Whether the run holds mean hidden states. A shared copy leaves them out."""
+        return (self.path / "pooled.parquet").exists()
+
+    @property
     def pooled(self) -> pd.DataFrame:
-        if not (self.path / "pooled.parquet").exists():
+        """Mean hidden states at two depths, of each step and (step 0) of the whole response."""
+        if not self.has_pooled:
             raise SareError(f"{self.path} has no pooled states. ensure_run() restores them from the dataset.")
         return self.extra("pooled")
 
@@ -107,11 +123,22 @@ def load_run(path: str | Path, n: int | None = None) -> Run:
     if traces["n_steps"].any():
         steps = traces[["id"]].merge(folder.table("steps").to_pandas(), on="id")
     model, dataset = manifest["generation"]["model"], manifest["generation"]["dataset"]
-    titles = {name: benchmark.title for name, benchmark in BENCHMARKS.items()} | {
-        "builtin": "built-in problems"
-    }
-    label = f"{plain_name(Path(model).name)} on {titles.get(dataset) or plain_name(dataset)}"
-    return Run(folder.path, manifest, traces, steps, label)
+    return Run(
+        folder.path,
+        manifest,
+        traces,
+        steps,
+        model=model,
+        dataset=dataset,
+        model_title=plain_name(Path(model).name),
+        dataset_title=_dataset_title(dataset),
+    )
+
+
+def _dataset_title(dataset: str) -> str:
+    if dataset in BENCHMARKS:
+        return BENCHMARKS[dataset].title
+    return "built-in problems" if dataset == "builtin" else plain_name(dataset)
 
 
 def find_runs(folders: Sequence[str | Path]) -> list[Path]:
@@ -129,6 +156,6 @@ def find_runs(folders: Sequence[str | Path]) -> list[Path]:
 def load_runs(folders: Sequence[str | Path]) -> list[Run]:
     """Every run under these folders, a model after another, with its datasets in the paper's order."""
     runs = [load_run(path) for path in find_runs(folders)]
-    models, datasets = [run.model for run in runs], [*(b.title for b in BENCHMARKS.values())]
-    datasets += [run.dataset for run in runs]
+    models = [*_SHOWN_FIRST, *(run.model for run in runs)]
+    datasets = [*BENCHMARKS, *(run.dataset for run in runs)]
     return sorted(runs, key=lambda run: (models.index(run.model), datasets.index(run.dataset)))

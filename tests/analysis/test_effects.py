@@ -134,7 +134,7 @@ def test_an_effect_that_is_only_length_is_partly_supported_and_two_models_differ
     traces = real.traces.assign(correct=real.traces["id"].map(last) > last.median())
     noise = np.random.default_rng(0).normal(0, 0.01, len(real.steps))
     run = replace(real, traces=traces, steps=real.steps.assign(energy=np.log(real.steps["n_tokens"]) + noise))
-    doubled = replace(run, label=f"other on {run.dataset}", steps=run.steps.eval("energy = 2 * energy"))
+    doubled = replace(run, model="other", model_title="other", steps=run.steps.eval("energy = 2 * energy"))
     found = verdicts(run, doubled)
     assert found["Finding 2"].word == claims.PARTLY
     assert found["Finding 3"].word == claims.SUPPORTED and found["Finding 3"].ours.value == pytest.approx(2)

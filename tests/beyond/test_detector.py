@@ -138,7 +138,7 @@ def test_a_shared_copy_keeps_the_leaderboard_and_no_question(training, score, tm
     copy = sare.load_run(tmp_path / training.path.parent.name / training.path.name)
     assert "question" not in copy.traces and not list(tmp_path.rglob("pooled.parquet"))
     board = rivals.leaderboard(copy, *rivals.learned_scores([copy], ANALYSIS), ANALYSIS)
-    for name in (rivals.OURS, rivals.PROBE, rivals.TRAINED_ON + runs[1].dataset):
+    for name in (rivals.OURS, rivals.PROBE, rivals.TRAINED_ON + runs[1].dataset_title):
         assert board.estimate(name).value > 0.9, name
     with pytest.raises(sare.SareError, match="the runs themselves"):
         share(runs, training.path.parents[1], ANALYSIS)
