@@ -23,6 +23,7 @@ _EXPORTS = {
     "beyond.detector": ["Detector", "fit_detector", "load_detector"],
     "inputs.traces": ["load_traces"],
     "runs.ensure": ["ensure_run", "ensure_runs", "score"],
+    "runs.rereading": ["add_energies"],
     "beyond.resampling": ["resample"],
     "book.viewer": ["view"],
 }

@@ -14,11 +14,23 @@ CONFIDENCE_COLUMNS = (
     "min_logprob",
 )
 ENERGY_COLUMNS = ("energy", "energy_debiased", "embedding_term", "prenorm_term", "energy_without_answer")
+# Energies that outsized tokens cannot sway, and how outsized a step's largest token is.
+OUTLIER_COLUMNS = ("energy_trimmed", "energy_unit", "norm_ratio")
 STEP_COLUMNS = (
-    "id", "step", "text", "start", "end", "n_tokens", *ENERGY_COLUMNS, "depth_profile", "spectrum",
+    "id",
+    "step",
+    "text",
+    "start",
+    "end",
+    "n_tokens",
+    *ENERGY_COLUMNS,
+    *OUTLIER_COLUMNS,
+    "depth_profile",
+    "spectrum",
     *CONFIDENCE_COLUMNS,
-)  # fmt: skip
-POOLED_COLUMNS = ("id", "step", "layer", "state")
+)
+POOLED_COLUMNS = ("id", "step", "layer", "state", "last_state")
+TOKEN_COLUMNS = ("id", "step", "token", "logprob", "entropy", "energy_share")
 # A benchmark's own text, kept apart so that a run can be shared without it.
 PROBLEM_COLUMNS = ("question", "gold", "choices", "aliases", "prompt")
 # The study's economies: `stride_2` keeps every second layer, and `batch_8` takes eight tokens at a time.

@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypedDict
 
 from sare_utils.errors import SareError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_DATASET = "builtin"
 BUILTIN_N, PAPER_N = 96, 800
+PAPER_LIMIT, THINKING_LIMIT = 512, 8000
 PAPER_MODELS = ("meta-llama/Llama-3.2-3B-Instruct", "microsoft/Phi-4-mini-instruct", "google/gemma-3-4b-it")
 PAPER_DATASETS = ("gsm8k", "math", "csqa", "strategyqa", "hotpotqa", "musique")
 STEP_MODES = ("auto", "headers", "paragraphs", "lines")
@@ -45,17 +46,39 @@ def check_fields(settings: Any) -> None:
         object.__setattr__(settings, name, kind(value))
 
 
+class Thinking(TypedDict):
+    """What a chat template does about thinking."""
+
+    on: dict[str, Any]  # the template's arguments that turn it on
+    off: dict[str, Any]
+    always: bool  # it opens the thinking itself, and has no switch
+
+
+NO_THINKING = Thinking(on={}, off={}, always=False)
+
+
+def template_arguments(
+    thinking: Thinking, think: bool, given: dict[str, Any] | None
+) -> dict[str, Any] | None:
+    """The user's own arguments win over the switch."""
+    return (thinking["on"] if think else thinking["off"]) | (given or {}) or given
+
+
 @dataclass(frozen=True)
 class Settings:
     """Everything about a run but its model and dataset. The defaults are the paper's."""
 
     n: int | None = option(None, int, f"problems a dataset ({BUILTIN_N} built-in ones, else {PAPER_N})", 1)
+    samples: int = option(1, int, "traces for each problem", 1)
+    think: bool = option(False, bool, "turn thinking on, with a prompt, limit and step mode that suit it")
     seed: int = option(0, int, "seed of the sample and of the decoding", 0)
     temperature: float = option(0.7, float, "sampling temperature; 0 is greedy", 0)
     top_p: float = option(0.9, float, "probability mass to sample from")
-    max_new_tokens: int = option(512, int, "longest response", 1)
+    max_new_tokens: int | None = option(
+        None, int, f"longest response ({PAPER_LIMIT}; {THINKING_LIMIT} if thinking)", 1
+    )
     retries: int = option(5, int, "further attempts at a response with no final answer", 0)
-    prompt: str = option("auto", str, "auto, zero-shot, one-shot, or your own text holding {question}")
+    prompt: str = option("auto", str, "auto, zero-shot, one-shot, thinking, or a text with {question}")
     chat_template_args: dict[str, Any] | None = option(None, dict, "chat template arguments, as JSON")
     allow_truncation: bool = option(False, bool, "carry on though most traces hit the token limit")
     steps: str = option("auto", str, f"how to split a response: {', '.join(STEP_MODES)}")
@@ -81,6 +104,17 @@ class Settings:
             raise SareError(f"kind must be one of {', '.join(KINDS)}, not {self.kind!r}.")
         if self.dtype:
             object.__setattr__(self, "dtype", dtype_name(self.dtype))
+
+    def suited_to(self, thinking: Thinking) -> "Settings":
+        """With the defaults filled in that depend on whether the model will think."""
+        think = self.think or thinking["always"]
+        return replace(
+            self,
+            chat_template_args=template_arguments(thinking, think, self.chat_template_args),
+            max_new_tokens=self.max_new_tokens or (THINKING_LIMIT if think else PAPER_LIMIT),
+            prompt="thinking" if think and self.prompt == "auto" else self.prompt,
+            steps="paragraphs" if think and self.steps == "auto" else self.steps,
+        )
 
 
 # The settings that decide what a model writes, and those that concern traces that exist.

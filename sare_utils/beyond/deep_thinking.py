@@ -13,11 +13,10 @@ from sare_utils.columns import Row
 from sare_utils.model.engine.jobs import Activations
 from sare_utils.model.language_model import LanguageModel
 from sare_utils.model.measurement import read_traces
-from sare_utils.model.meter import Meter
+from sare_utils.model.meter import Meter, Split, Tally
 from sare_utils.settings import Settings
 from sare_utils.store.folder import RunFolder
 from sare_utils.store.run import Run
-from sare_utils.text.steps import Alignment
 
 log = logging.getLogger(__name__)
 SETTLED_BITS, DEEP_PERCENT = 0.5, 85
@@ -70,7 +69,7 @@ class _LensMeter(Meter):
         self.lm = lm
         self.found: list[Row] = []
 
-    def add(self, trace: Row, text: str, alignment: Alignment, activations: Activations) -> None:
+    def add(self, trace: Row, split: Split, activations: Activations, tally: Tally | None = None) -> None:
         # A state predicts the token after it, so these are the response's tokens but for the first.
         lm, states, unembedded = self.lm, activations.states[:-1], 0
 

@@ -19,7 +19,7 @@ from sare_utils.model.engine.jobs import Activations, Decoding, Request, Transcr
 from sare_utils.model.engine.sampling import Sampler
 from sare_utils.model.language_model import LanguageModel
 from sare_utils.model.loading import load_model
-from sare_utils.model.measurement import steps_of
+from sare_utils.model.measurement import split_response
 from sare_utils.model.meter import Meter
 from sare_utils.progress import Progress
 from sare_utils.store.folder import RunFolder
@@ -139,13 +139,17 @@ def _draw(
 
     def p_wrong(trace: Row, transcript: Transcript, activations: Activations | None) -> float:
         def add(_: Transcript, found: Activations) -> None:
-            meter.add(trace, *steps_of(lm, transcript.response, mode), found)
+            meter.add(
+                trace,
+                split_response(lm, transcript.response, mode, prompt=lm.decode(transcript.prompt)),
+                found,
+            )
 
         if activations is None:
             engine.read(lm, [transcript], add)
         else:
             add(transcript, activations)
-        traces, steps, pooled = meter.take()
+        traces, steps, pooled, _ = meter.take()
         tables = pd.DataFrame(traces), pd.DataFrame(steps, columns=STEP_COLUMNS)
         return detector.p_wrong_of(*tables, lambda: pd.DataFrame(pooled)).item()
 
@@ -165,7 +169,11 @@ def _draw(
     for row, plan in enumerate(plans):
         if plan.step > 1:
             ids = [int(token) for token in plan.trace["token_ids"]]
-            plan.kept = ids[: steps_of(lm, ids, mode)[1].spans[plan.step - 1].first_token]
+            plan.kept = ids[
+                : split_response(lm, ids, mode, prompt=plan.trace["prompt"])
+                .alignment.spans[plan.step - 1]
+                .first_token
+            ]
         queue.append(request(row))
     engine.engine_name(lm)  # its self-check may speak, and should do so above the bar
     with Progress("Re-sampling", len(plans)) as progress:

@@ -13,11 +13,11 @@ from sare_utils.model import geometry
 from sare_utils.model.engine.jobs import Activations
 from sare_utils.model.language_model import LanguageModel
 from sare_utils.model.measurement import read_traces
-from sare_utils.model.meter import Meter
+from sare_utils.model.meter import Meter, Split, Tally
 from sare_utils.settings import Settings
 from sare_utils.store.folder import RunFolder
 from sare_utils.store.run import Run
-from sare_utils.text.steps import MIN_TOKENS, Alignment
+from sare_utils.text.steps import MIN_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,9 @@ def ensure_study(run: Run, n: int, load: Callable[[str | None, str | None], Lang
     def read(dtype: str) -> tuple[pd.DataFrame, list[Row]]:
         meter = _StudyMeter(load(dtype, generation["revision"]))
         read_traces(meter.lm, records, settings, meter, lambda: None)
-        steps = pd.DataFrame(meter.take().steps)[["id", "step", "n_tokens", "energy", "energy_debiased"]]
+        steps = pd.DataFrame(meter.take().steps)[
+            ["id", "step", "n_tokens", "energy", "energy_debiased", "norm_ratio"]
+        ]
         return steps.merge(pd.DataFrame(meter.extras), on=["id", "step"]), meter.example
 
     rounded, _ = read("bfloat16")
@@ -59,17 +61,16 @@ class _StudyMeter(Meter):
         self.example: list[Row] = []
         self.example_distance = 1000
 
-    def add(self, trace: Row, text: str, alignment: Alignment, activations: Activations) -> None:
-        super().add(trace, text, alignment, activations)
-        layers = activations.states.to(self.device)[:, self.chain[1:-2]]  # 1 to L
+    def add(self, trace: Row, split: Split, activations: Activations, tally: Tally | None = None) -> None:
+        super().add(trace, split, activations)
+        text, _, alignment = split
+        layers = activations.states.to(self.device)[:, self.layers.numbered[1:]]
         for number, span in enumerate(alignment.spans, 1):
             states, place = layers[span.first_token : span.end_token], {"id": trace["id"], "step": number}
             if len(states) < MIN_TOKENS:
                 continue
-            norms = states.float().norm(dim=-1)  # (tokens, L)
-            towering = (norms.amax(0) / norms.median(0).values).max().item()
             sizes = {"width": self.lm.width, "parameters": self.lm.n_parameters}
-            self.extras.append(place | sizes | economies(states) | {"norm_ratio": towering})
+            self.extras.append(place | sizes | economies(states))
             # About twenty tokens make a Gram matrix that can be read.
             if (distance := abs(len(states) - 20)) < self.example_distance:
                 self.example_distance, said = distance, text[span.start : span.end]
@@ -83,15 +84,20 @@ def economies(states: Tensor) -> Row:
     found = {}
     for stride in STRIDES:
         kept = every[(every % stride == 0) | (every == depth - 1)]
-        found[f"stride_{stride}"] = _energy(geometry.layer_moments(states, kept), tokens, debiased=False)
+        found[f"stride_{stride}"] = _energy(_totals(states, kept), tokens, debiased=False)
     shuffled = states[torch.randperm(tokens, generator=torch.Generator().manual_seed(0))]
     for most in BATCHES:
         size = min(most, tokens)
         # As in Nguyen et al. (2021), unbiased HSIC is summed over batches of one size, and then normalised.
         batches = [batch for batch in shuffled.split(size) if len(batch) == size]
-        moments = torch.stack([geometry.layer_moments(batch, every) for batch in batches]).sum(0)
+        moments = torch.stack([_totals(batch, every) for batch in batches]).sum(0)
         found[f"batch_{most}"] = _energy(moments, size, debiased=True)
     return found
+
+
+def _totals(states: Tensor, layers: Tensor) -> Tensor:
+    step = states[:, layers].transpose(0, 1).float()[None]
+    return geometry.moments(step, torch.tensor([len(states)], device=states.device)).totals[0]
 
 
 def _energy(moments: Tensor, tokens: int, debiased: bool) -> float:

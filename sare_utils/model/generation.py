@@ -13,11 +13,12 @@ from sare_utils.model import engine
 from sare_utils.model.engine.jobs import Activations, Decoding, Request
 from sare_utils.model.engine.sampling import Sampler
 from sare_utils.model.language_model import LanguageModel
+from sare_utils.model.live_meter import LiveMeter
 from sare_utils.progress import Progress
-from sare_utils.settings import Settings
+from sare_utils.settings import PAPER_LIMIT, Settings
+from sare_utils.store.samples import with_samples
 from sare_utils.text import prompts
-from sare_utils.text.answers import extract_answer, has_final_answer
-from sare_utils.text.grading import grade, grade_as_published
+from sare_utils.text.grading import judge
 
 # The truncation guard watches this many first problems. Fewer than half as many tell nothing.
 WATCHED = 16
@@ -28,22 +29,39 @@ def generate(
     problems: pd.DataFrame,
     temperature: float = Settings.temperature,
     top_p: float = Settings.top_p,
-    max_new_tokens: int = Settings.max_new_tokens,
+    max_new_tokens: int | None = None,
     retries: int = Settings.retries,
     seed: int = Settings.seed,
     *,
     prompt: str = Settings.prompt,
+    think: bool = False,
+    samples: int = 1,
     chat_template_args: dict[str, Any] | None = None,
     allow_truncation: bool = False,
     batch_size: int | None = None,
 ) -> pd.DataFrame:
-    """One graded trace for each problem, in the problems' order. `temperature=0` is greedy."""
+    """Graded traces for a table of problems, in its order. It needs a `question`, and may have a `gold`.
+
+    `temperature` and `top_p` decide the sampling, and 0 is greedy. `seed` decides every draw. A response
+    may have `max_new_tokens`, and one with no final answer is tried `retries` more times. `prompt` names a
+    form, or is a text holding {question}. `think` turns thinking on. Each problem gets `samples` traces.
+    `chat_template_args` go to the chat template. `allow_truncation` carries on though most traces hit the
+    limit, and `batch_size` is the most sequences at once.
+    """
     settings = Settings(
-        temperature=temperature, top_p=top_p, max_new_tokens=max_new_tokens, retries=retries, seed=seed,
-        prompt=prompt, chat_template_args=chat_template_args, allow_truncation=allow_truncation,
+        temperature=temperature,
+        top_p=top_p,
+        max_new_tokens=max_new_tokens,
+        retries=retries,
+        seed=seed,
+        prompt=prompt,
+        think=think,
+        samples=samples,
+        chat_template_args=chat_template_args,
+        allow_truncation=allow_truncation,
         batch_size=batch_size,
-    )  # fmt: skip
-    asked = with_prompts(lm, as_problems(problems), settings)
+    ).suited_to(lm.thinking)
+    asked = with_prompts(lm, with_samples(as_problems(problems), settings), settings)
     rows: dict[str, Row] = {}
     write_traces(lm, asked, settings, lambda row, _: rows.update({row["id"]: row}))
     return pd.DataFrame([rows[each] for each in asked["id"]])
@@ -56,60 +74,60 @@ def prompt_form(lm: LanguageModel, prompt: str) -> str:
 
 
 def with_prompts(lm: LanguageModel, problems: pd.DataFrame, settings: Settings) -> pd.DataFrame:
-    """The problems, each with its trace's `id` and the exact `prompt`."""
+    """The problems, each with its exact `prompt`."""
     if problems.empty:
         raise SareError("There are no problems to solve.")
     form = prompt_form(lm, settings.prompt)
     turns = [prompts.user_turn(p.question, p.kind, form, list(p.choices)) for p in problems.itertuples()]
     texts = [lm.chat_prompt([{"role": "user", "content": t}], settings.chat_template_args) for t in turns]
-    repeats = problems.groupby("problem_id").cumcount()
-    ids = [
-        f"{problem}-{settings.seed}" + (f"-{repeat}" if repeat else "")
-        for problem, repeat in zip(problems["problem_id"], repeats, strict=True)
-    ]
-    asked = problems.assign(id=ids, prompt=texts)
-    return asked[["id", *asked.columns.drop("id")]]
+    return problems.assign(prompt=texts)
 
 
 def write_traces(
     lm: LanguageModel,
     asked: pd.DataFrame,
     settings: Settings,
-    on_trace: Callable[[Row, Activations | None], None],
+    on_trace: Callable[[Row, bool], None],
     on_pass: Callable[[], None] = lambda: None,
     skip: Collection[str] = (),
-    keep_activations: bool = False,
+    live: LiveMeter | None = None,
 ) -> None:
-    """Hand over each trace as it finishes, for all rows of `with_prompts` whose id is not in `skip`."""
+    """Hand over each trace as it finishes, for all rows of `with_prompts` whose id is not in `skip`.
+
+    `on_trace` also learns whether `live` could measure the trace from the states that decoding computed.
+    """
     problems = dict(enumerate(asked.to_dict("records")))
     watched = min(WATCHED, len(problems))
     problems = {index: problem for index, problem in problems.items() if problem["id"] not in skip}
     # Greedy decoding would only repeat itself.
     attempts = 1 + settings.retries * (settings.temperature > 0)
+    most_tokens = settings.max_new_tokens or PAPER_LIMIT
     queue: deque[Request] = deque()
     truncated = 0
 
     def attempt(index: int, prompt: list[int], number: int) -> Request:
-        limit = min(settings.max_new_tokens, lm.context - len(prompt))
+        limit = min(most_tokens, lm.context - len(prompt))
         return Request(index, prompt, limit, int(digest([problems[index]["id"], number]), 16), number)
 
     def on_finish(request: Request, ids: list[int], activations: Activations | None) -> None:
         nonlocal truncated
         problem, response = problems[request.row], lm.decode(ids)
-        parsed = has_final_answer(response, problem["kind"], list(problem["choices"]))
+        graded = graded_columns(problem, response)
+        parsed = graded["parsed"]
         reason = "stop" if len(ids) < request.limit else "length"
-        if reason == "length" and request.limit < settings.max_new_tokens:
+        if reason == "length" and request.limit < most_tokens:
             reason = "context"
         if parsed or request.attempt == attempts or request.limit <= 0:
-            ending = {"attempts": request.attempt, "finish_reason": reason, "parsed": parsed}
-            written = {"response": response, "token_ids": ids} | ending
-            on_trace(problem | written | _graded(lm, problem, response, parsed), activations)
+            ending = {"attempts": request.attempt, "finish_reason": reason}
+            trace = problem | {"response": response, "token_ids": ids} | ending | graded
+            trace["question_tokens"] = len(lm.encode(problem["question"]))
+            on_trace(trace, bool(live and activations and ids and live.finish(trace, request, activations)))
             progress.update()
             return
         truncated += reason == "length" and request.attempt == 1 and request.row < watched
         if 2 * truncated > watched >= WATCHED // 2 and not settings.allow_truncation:
             raise SareError(
-                f"{truncated} of the first {watched} traces hit the limit of {settings.max_new_tokens} "
+                f"{truncated} of the first {watched} traces hit the limit of {most_tokens} "
                 f"tokens with no final answer, and each would be tried {settings.retries} more times. Raise "
                 "--max-new-tokens (a thinking model needs thousands), or carry on with --allow-truncation."
             )
@@ -121,7 +139,7 @@ def write_traces(
         on_pass()
 
     engine.engine_name(lm)  # its self-check may speak, and should do so above the bar
-    with Progress("Generating", len(problems), most_each=settings.max_new_tokens) as progress:
+    with Progress("Generating", len(problems), most_each=most_tokens) as progress:
         for index, problem in problems.items():
             request = attempt(index, lm.encode_prompt(problem["prompt"]), 1)
             if request.limit > 0:
@@ -129,21 +147,20 @@ def write_traces(
             else:
                 on_finish(request, [], None)
         sampler = Sampler(settings.temperature, settings.top_p)
-        job = Decoding(
-            queue, sampler, lm.stop_ids, on_finish, on_tokens, settings.batch_size, keep_activations
-        )
+        job = Decoding(queue, sampler, lm.stop_ids, on_finish, on_tokens, settings.batch_size)
+        if live:
+            job.keep_activations, job.on_partial = True, live.take_ended_steps
         engine.decode(lm, job)
 
 
-def _graded(lm: LanguageModel, problem: Row, response: str, parsed: bool) -> Row:
-    gold, kind, choices = problem["gold"], problem["kind"], list(problem["choices"])
-    known = not pd.isna(gold)
+def graded_columns(problem: Row, response: str) -> Row:
+    gold = None if pd.isna(problem["gold"]) else problem["gold"]
+    aliases, choices = list(problem["aliases"]), list(problem["choices"])
+    verdict = judge(response, gold, problem["kind"], aliases, choices, problem["prompt"])
     return {
-        "answer": extract_answer(response, kind, choices) or "",
+        "parsed": verdict.has_closing_phrase,
+        "answer": verdict.answer,
         # A trace that never parses counts as wrong, as in the paper's Table 4.
-        "correct": (parsed and grade(response, gold, kind, list(problem["aliases"]), choices))
-        if known
-        else None,
-        "correct_paper": grade_as_published(response, gold, kind) if known else None,
-        "question_tokens": len(lm.encode(problem["question"])),
+        "correct": verdict.correct and verdict.has_closing_phrase,
+        "correct_paper": verdict.correct_paper,
     }

@@ -1,7 +1,7 @@
 """CKA between layers (the paper's Eq. 2-3) and the spectra of Appendix A.1."""
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +10,13 @@ from torch import Tensor
 from sare_utils.errors import SareError
 
 PROJECTED, EIGENVALUES = 128, 64
-_CELLS = 2**25  # numbers in one batch of layers, which bounds the memory of a very long step
+
+
+class Moments(NamedTuple):
+    """All that CKA needs of some steps, for each pair of adjacent layers. K and L are their centred Grams."""
+
+    totals: Tensor  # (steps, pairs, 3, 3): for KL, KK and LL, products of the matrices, diagonals and traces
+    token_terms: Tensor  # (steps, pairs, tokens): each token's part of 1 - CKA
 
 
 def cka(x: Any, y: Any, debiased: bool = False) -> float:
@@ -27,42 +33,67 @@ def cka(x: Any, y: Any, debiased: bool = False) -> float:
     tokens, least = len(pair[0]), 4 if debiased else 2
     if tokens < least:
         raise SareError(f"CKA is undefined for {tokens} token(s): it needs {least}.")
-    grams = torch.cat([_centred_grams(m[None] / m.abs().max()) for m in pair])
-    value = cka_from_moments(_moments(grams)[None], torch.tensor([tokens]))[debiased].item()
+    width, sizes = max(m.shape[1] for m in pair), torch.tensor([tokens])
+    layers = [torch.nn.functional.pad(m / m.abs().max(), (0, width - m.shape[1])) for m in pair]
+    value = cka_from_moments(moments(torch.stack(layers)[None], sizes).totals, sizes)[debiased].item()
     if np.isnan(value):
         raise SareError("CKA is undefined here: a matrix has constant rows, or values that are not finite.")
     return value
 
 
-def layer_moments(states: Tensor, layers: Tensor) -> Tensor:
-    """All that CKA needs of one step's (tokens, layers, d) states, for each neighbouring pair of `layers`."""
-    tokens, _, width = states.shape
-    group = max(1, _CELLS // (tokens * max(tokens, width)))
-    by_layer = states.transpose(0, 1)
-    parts = [layers[start : start + group + 1] for start in range(0, len(layers) - 1, group)]
-    return torch.cat([_moments(_centred_grams(by_layer.index_select(0, part).float())) for part in parts])
+def moments(states: Tensor, sizes: Tensor) -> Moments:
+    """Of (steps, layers, tokens, d) states, which are overwritten. Past its size, a step repeats token 0."""
+    centred = _centre(states, sizes)
+    is_long = states.shape[2] > states.shape[3]
+    across, within, diagonals = _rows_from_covariances(centred) if is_long else _rows_from_grams(centred)
+    traces = diagonals.sum(-1, keepdim=True)
+    products = [across, diagonals[:, :-1] * diagonals[:, 1:], traces[:, :-1] * traces[:, 1:]]
+    between = torch.stack([each.sum(-1) for each in products], dim=-1)
+    own = torch.stack([each.sum(-1) for each in (within, diagonals.square(), traces.square())], dim=-1)
+    # With A and B the Grams scaled to norm 1, 1 - CKA is half the sum of (A - B)^2. A token has its row.
+    squared_norms = own[..., :1]
+    squares = within / squared_norms
+    overlap = across / (squared_norms[:, :-1].sqrt() * squared_norms[:, 1:].sqrt())
+    token_terms = (squares[:, :-1] + squares[:, 1:]) / 2 - overlap
+    return Moments(torch.stack([between, own[:, :-1], own[:, 1:]], dim=2), token_terms)
 
 
-def _centred_grams(states: Tensor) -> Tensor:
-    """Overwrites `states`. Centring after the product would lose a small spread under a large mean."""
-    states -= states[:, :1].clone()  # so constant rows give exactly 0
-    states -= states.mean(1, keepdim=True)
-    return (states @ states.mT).double()  # (layers, tokens, tokens)
+def _centre(states: Tensor, sizes: Tensor) -> Tensor:
+    """Padding becomes 0. Centring after the product would lose a small spread under a large mean."""
+    states -= states[:, :, :1].clone()  # so constant rows give exactly 0
+    mean = states.sum(2, keepdim=True) / sizes[:, None, None, None]
+    is_real = torch.arange(states.shape[2], device=states.device) < sizes[:, None]
+    return states.addcmul_(is_real[:, None, :, None].to(states.dtype), mean, value=-1)
 
 
-def _moments(grams: Tensor) -> Tensor:
-    """(pairs, 3, 3): for (K, L), (K, K) and (L, L), products of the matrices, diagonals and traces."""
-    diagonals = grams.diagonal(dim1=1, dim2=2)
-    views = (grams.flatten(1), diagonals, diagonals.sum(1, keepdim=True))
-    across = torch.stack([(view[:-1] * view[1:]).sum(1) for view in views], dim=1)
-    within = torch.stack([view.square().sum(1) for view in views], dim=1)
-    return torch.stack([across, within[:-1], within[1:]], dim=1)
+def _rows_from_grams(centred: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each token: its row of K times that of L, its row of K times itself, and its diagonal entry."""
+    grams = (centred @ centred.mT).double()  # (steps, layers, tokens, tokens)
+    return (grams[:, :-1] * grams[:, 1:]).sum(-1), grams.square().sum(-1), grams.diagonal(dim1=2, dim2=3)
 
 
-def cka_from_moments(moments: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """Plain and debiased CKA, (steps, pairs) each, of (steps, pairs, 3, 3) moments. NaN where undefined."""
+def _rows_from_covariances(centred: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The same from (d, d) matrices, which are the smaller ones for a step longer than the model is wide."""
+
+    def rows(x: Tensor, y: Tensor) -> Tensor:
+        return ((x @ (x.mT @ y)) * y).sum(-1)
+
+    centred = centred.double()
+    return rows(centred[:, :-1], centred[:, 1:]), rows(centred, centred), centred.square().sum(-1)
+
+
+def norm_ratios(norms: Tensor, sizes: Tensor) -> Tensor:
+    """Each token's norm over its step's median norm in that layer. `norms` is (steps, layers, tokens)."""
+    is_padding = torch.arange(norms.shape[2], device=norms.device) >= sizes[:, None, None]
+    middle = torch.stack([(sizes - 1) // 2, sizes // 2], dim=1)[:, None].expand(-1, norms.shape[1], -1)
+    medians = norms.masked_fill(is_padding, torch.inf).sort().values.gather(2, middle).mean(2, keepdim=True)
+    return norms / medians
+
+
+def cka_from_moments(totals: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Plain and debiased CKA, (steps, pairs) each, of (steps, pairs, 3, 3) totals. NaN where undefined."""
     n = tokens.double()[:, None, None]
-    plain, diagonals, traces = moments.unbind(-1)
+    plain, diagonals, traces = totals.unbind(-1)
     # The unbiased HSIC of Song et al. (2012), for Gram matrices whose rows sum to zero.
     unbiased = plain - diagonals * n / (n - 2) + traces / ((n - 1) * (n - 2))
     unbiased = unbiased.masked_fill(n < 4, torch.nan)
@@ -81,7 +112,9 @@ def projection(width: int) -> np.ndarray:
 
 def spectra(cumulative: Tensor) -> Tensor:
     """The 64 largest eigenvalues of each (128, 128) matrix, in falling order."""
-    return torch.linalg.eigvalsh(cumulative).flip(-1)[..., :EIGENVALUES].clamp(min=0)
+    is_finite = cumulative.isfinite().all(-1).all(-1, keepdim=True)
+    eigenvalues = torch.linalg.eigvalsh(cumulative.nan_to_num(0, 0, 0))
+    return eigenvalues.flip(-1)[..., :EIGENVALUES].clamp(min=0).where(is_finite, torch.nan)
 
 
 def chain_of_embedding(means: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,20 +11,40 @@ from sare_utils.errors import SareError
 GB = 10**9
 
 
-class Appetite(NamedTuple):
-    """How much work a kind of device wants at once."""
+class BatchLimits(NamedTuple):
+    """How much work a kind of device does at once."""
 
     rows: int  # more live sequences than this gain little
     idle_rows: int  # up to here a pass costs about what reading the weights does
     pass_tokens: int  # tokens in one pass while decoding
     read_tokens: int  # and while reading text that is already written
-    logit_cells: int  # rows x vocabulary handled at once: the CPU's cache, or a small part of a GPU
+    logit_numbers: int  # rows x vocabulary handled at once: the CPU's cache, or a small part of a GPU
+    meter_tokens: int  # whose hidden states are gathered before they are measured
+    state_numbers: int  # tokens x layers x width measured at once
 
 
-def appetite(device: torch.device) -> Appetite:
-    if device.type == "cuda":
-        return Appetite(rows=1024, idle_rows=256, pass_tokens=2048, read_tokens=8192, logit_cells=2**26)
-    return Appetite(rows=96, idle_rows=16, pass_tokens=768, read_tokens=768, logit_cells=2**20)
+_GPU = BatchLimits(
+    rows=1024,
+    idle_rows=256,
+    pass_tokens=2048,
+    read_tokens=8192,
+    logit_numbers=2**26,
+    meter_tokens=4096,
+    state_numbers=2**27,
+)
+_CPU = BatchLimits(
+    rows=96,
+    idle_rows=16,
+    pass_tokens=768,
+    read_tokens=768,
+    logit_numbers=2**20,
+    meter_tokens=512,
+    state_numbers=2**21,
+)
+
+
+def batch_limits(device: torch.device) -> BatchLimits:
+    return _GPU if device.type == "cuda" else _CPU
 
 
 def choose_device(name: str | None) -> torch.device:

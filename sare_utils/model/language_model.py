@@ -14,10 +14,12 @@ from transformers import AttentionInterface, GenerationConfig
 
 from sare_utils.errors import SareError
 from sare_utils.model import hardware
+from sare_utils.settings import Thinking
+from sare_utils.text.response import opens_thinking
 
 # Plain causal attention, with any sliding window passed as a keyword. Others fail without a sound:
 # a soft cap, attention sinks, a window that is only in the mask, or recurrent layers.
-FAST_TYPES = {"gemma3_text", "gpt2", "llama", "mistral", "phi3", "qwen2", "qwen3"}
+FAST_TYPES = {"gemma3_text", "gpt2", "llama", "mistral", "phi3", "qwen2", "qwen3", "smollm3"}
 # Some chat templates print today's date, which would change every prompt overnight.
 _FIXED_CLOCK = (
     "{% macro strftime_now(pattern) %}{{ pattern"
@@ -25,6 +27,7 @@ _FIXED_CLOCK = (
     + " }}{% endmacro %}"
 )
 _FINAL_NORMS = ("norm", "ln_f", "norm_f", "final_layer_norm", "final_layernorm", "embedding_norm")
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 UNLIMITED = 2**31
 
 
@@ -108,6 +111,17 @@ class LanguageModel:
             return self.tokenizer.apply_chat_template(messages, **arguments | {"tokenize": False})
         except TemplateError as error:
             raise SareError(f"{self.name}'s chat template refuses these messages: {error}") from error
+
+    @cached_property
+    def thinking(self) -> Thinking:
+        """What the chat template does about thinking, found by trying it."""
+        turn = [{"role": "user", "content": "?"}]
+        usual = self.chat_prompt(turn)
+        for switch in _THINKING_SWITCHES:
+            on, off = (self.chat_prompt(turn, {switch: value}) for value in (True, False))
+            if on != off:
+                return Thinking(on={switch: True}, off={} if off == usual else {switch: False}, always=False)
+        return Thinking(on={}, off={}, always=opens_thinking(usual))
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -1,8 +1,9 @@
 """The second model stage: read each trace once, and measure its steps."""
 
-import re
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,20 +12,29 @@ from sare_utils.columns import POOLED_COLUMNS, STEP_COLUMNS, Row
 from sare_utils.errors import SareError
 from sare_utils.inputs.tool_logs import FAILED
 from sare_utils.model import engine
+from sare_utils.model.energies import EnergyFunction, checked_functions
 from sare_utils.model.engine.jobs import Activations, Transcript
 from sare_utils.model.language_model import LanguageModel
-from sare_utils.model.meter import Meter, Rows
+from sare_utils.model.meter import Meter, Rows, Split, token_table
 from sare_utils.progress import Progress, report_gaps
-from sare_utils.settings import Settings
-from sare_utils.text.steps import Alignment, align, token_ends
+from sare_utils.settings import Settings, template_arguments
+from sare_utils.text.response import opens_thinking, read_response
+from sare_utils.text.steps import Alignment, Span, align, token_ends
 
 BLOCK = 1024
 
 
-class Measurement(NamedTuple):
+@dataclass(frozen=True)
+class Measurement:
+    """What `measure` gives. It unpacks as `traces, steps, pooled`."""
+
     traces: pd.DataFrame  # the given rows, with their length and confidence
     steps: pd.DataFrame  # a row for each step
-    pooled: pd.DataFrame  # mean states at two depths, of each step and (step 0) the whole response
+    pooled: pd.DataFrame  # states at two depths, of each step and (step 0) the whole response
+    tokens: pd.DataFrame | None = None  # a row for each token, if asked for
+
+    def __iter__(self) -> Iterator[pd.DataFrame]:
+        return iter((self.traces, self.steps, self.pooled))
 
 
 def measure(
@@ -32,6 +42,8 @@ def measure(
     traces: pd.DataFrame,
     steps: str = Settings.steps,
     *,
+    energies: Mapping[str, EnergyFunction] | None = None,
+    tokens: bool = False,
     chat_template_args: dict[str, Any] | None = None,
     batch_size: int | None = None,
 ) -> Measurement:
@@ -39,8 +51,13 @@ def measure(
 
     A trace needs `response`, and `prompt` (the exact text before it), `messages` or `question`. It may
     bring its own `id`, `token_ids` and `steps`. One that cannot be measured says why in `unmeasured`.
+
+    `steps` is the step mode. `energies` names further columns, each a function from one step's hidden
+    states, a float32 tensor of (layers, tokens, width), to a number. `tokens` asks for the per-token table.
+    `chat_template_args` go to the chat template, and `batch_size` is the most traces at once.
     """
     settings = Settings(steps=steps, chat_template_args=chat_template_args, batch_size=batch_size)
+    functions = checked_functions(energies)
     traces = pd.DataFrame(traces)
     if "response" not in traces or traces.empty:
         raise SareError(
@@ -53,11 +70,13 @@ def measure(
             "Each trace needs an id of its own. Mend the id column, or drop it to number the rows."
         )
 
-    meter, found = Meter(lm), Rows([], [], [])
+    meter, found = Meter(lm, functions), Rows([], [], [], [])
 
     def collect() -> None:
         for whole, part in zip(found, meter.take(), strict=True):
             whole += part
+        if not tokens:
+            found.tokens.clear()
 
     inputs = traces.filter(["id", "response", "prompt", "messages", "question", "token_ids", "steps"])
     if "unmeasured" in traces:  # the mark of a failed request; any other reason is found afresh
@@ -71,8 +90,9 @@ def measure(
     added = pd.DataFrame(found.traces, index=traces.index).drop(columns=[*inputs.columns, "prompt"])
     return Measurement(
         traces.assign(**{name: column.to_numpy() for name, column in added.items()}),
-        pd.DataFrame(found.steps, columns=STEP_COLUMNS),
+        pd.DataFrame(found.steps, columns=[*STEP_COLUMNS, *functions]),
         pd.DataFrame(found.pooled, columns=POOLED_COLUMNS),
+        token_table(found.tokens).to_pandas() if tokens else None,
     )
 
 
@@ -101,16 +121,19 @@ def _read_block(
     transcripts, ready = [], {}
     for index, given in enumerate(block):
         try:
-            trace = given | {"prompt": _prompt(lm, given, settings)}
+            trace = given | {"prompt": exact_prompt(lm, given, settings)}
             transcript = _transcript(lm, index, trace)
             if reason := _why_unreadable(lm, trace, transcript):
                 meter.skip(trace, len(transcript.response), reason)
                 on_read(0)
                 continue
-            steps = steps_of(lm, transcript.response, settings.steps, _listed(trace.get("steps")))
+            supplied = _listed(trace.get("steps"))
+            split = split_response(lm, transcript.response, settings.steps, supplied, trace["prompt"])
+            if "stored_steps" in given:
+                split = _as_stored(split, given["stored_steps"])
         except SareError as error:
             raise SareError(f"Trace {given['id']}: {error}") from error
-        ready[index] = trace, *steps
+        ready[index] = trace, split
         transcripts.append(transcript)
 
     def measure_one(transcript: Transcript, activations: Activations) -> None:
@@ -128,16 +151,24 @@ def _why_unreadable(lm: LanguageModel, trace: Row, transcript: Transcript) -> st
     return None if transcript.response else "empty response"
 
 
-def steps_of(
-    lm: LanguageModel, ids: list[int], mode: str, supplied: list[str] | None = None
-) -> tuple[str, Alignment]:
-    """The text as the model reads it, which a tokenizer may have normalised, and its steps."""
+def split_response(
+    lm: LanguageModel, ids: list[int], mode: str, supplied: list[str] | None = None, prompt: str = ""
+) -> Split:
     if supplied is not None:
         if not all(isinstance(step, str) for step in supplied):
             raise SareError("steps must be a list of texts.")
         supplied = [lm.decode(lm.encode(step)) for step in supplied]
-    text = lm.decode(ids)
-    return text, align(text, token_ends(ids, lm.decode), mode, supplied)
+    text, ends = lm.decode(ids), token_ends(ids, lm.decode)
+    return Split(text, ends, align(text, ends, mode, supplied, prompt))
+
+
+def _as_stored(split: Split, offsets: list[tuple[int, int]]) -> Split:
+    """A trace that is read again keeps its steps, however it would be split today."""
+    ends = split.token_ends
+    spans = [Span(start, end, bisect_right(ends, start), bisect_right(ends, end)) for start, end in offsets]
+    if spans == split.alignment.spans:
+        return split
+    return split._replace(alignment=Alignment(spans, split.alignment.mode, None))
 
 
 def _listed(value: object) -> list[Any] | None:
@@ -145,7 +176,7 @@ def _listed(value: object) -> list[Any] | None:
     return list(value) if isinstance(value, list | tuple | np.ndarray) and len(value) else None
 
 
-def _prompt(lm: LanguageModel, trace: Row, settings: Settings) -> str:
+def exact_prompt(lm: LanguageModel, trace: Row, settings: Settings) -> str:
     response = trace["response"]
     if not isinstance(response, str):
         raise SareError(f"its response must be text, not {response!r}.")
@@ -157,9 +188,12 @@ def _prompt(lm: LanguageModel, trace: Row, settings: Settings) -> str:
     messages = messages or [{"role": "user", "content": trace["question"]}]
     if messages[-1]["role"] == "assistant" and response.endswith(messages[-1]["content"]):
         messages = messages[:-1]
-    prompt = lm.chat_prompt(messages, settings.chat_template_args)
-    # Some templates open the thinking themselves.
-    return re.sub(r"<think>\s*$", "", prompt) if response.startswith("<think>") else prompt
+    thinking = read_response(response).thinking
+    arguments = template_arguments(lm.thinking, bool(thinking), settings.chat_template_args)
+    prompt = lm.chat_prompt(messages, arguments)
+    # Some templates open the thinking themselves, and the response may repeat the tag.
+    opener = response[: thinking[0].start].strip() if thinking else ""
+    return prompt.rstrip().removesuffix(opener) if opener and opens_thinking(prompt) else prompt
 
 
 def _transcript(lm: LanguageModel, index: int, trace: Row) -> Transcript:

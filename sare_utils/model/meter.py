@@ -1,47 +1,76 @@
 """Reduce a response's activations to rows of numbers. Every trace is measured here, whoever wrote it."""
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
-from sare_utils.columns import CONFIDENCE_COLUMNS, Row
-from sare_utils.model import geometry
+from sare_utils.columns import CONFIDENCE_COLUMNS, TOKEN_COLUMNS, Row
+from sare_utils.model import geometry, hardware
+from sare_utils.model.energies import EnergyFunction, Layers, StepMeasures, measure_steps, plain_energies
 from sare_utils.model.engine.jobs import Activations
 from sare_utils.model.language_model import LanguageModel
 from sare_utils.text.steps import Alignment, Span
+
+
+class Split(NamedTuple):
+    """A response as the model reads it, which a tokenizer may have normalised."""
+
+    text: str
+    token_ends: Sequence[int]
+    alignment: Alignment
 
 
 class Rows(NamedTuple):
     traces: list[Row]
     steps: list[Row]
     pooled: list[Row]
+    tokens: list[Row]  # one for each trace, with an array in each column but `id`
 
 
-class _Sums(NamedTuple):
-    """One trace's small results, still on the device."""
+@dataclass(eq=False)
+class Tally:
+    """What is kept of a response's hidden states once they are dropped."""
 
-    moments: Tensor  # each step's, and last the last step's without its answer line
-    cumulative: Tensor  # (steps, 128, 128)
-    pooled: Tensor  # (1 + steps, 2, d): the whole response first
-    layer_means: Tensor  # (1, L + 1, d)
+    n_tokens: int = 0  # handed over so far
+    spans: list[Span] = field(default_factory=list)  # the steps among them
+    steps: list[StepMeasures] = field(default_factory=list)
+    projected: list[Tensor] = field(default_factory=list)  # (tokens, 128) pieces, for the spectra
+    layer_sums: Tensor = field(default_factory=lambda: torch.zeros(()))  # (L + 2, d)
+
+
+class _Stretch(NamedTuple):
+    """The states of some consecutive tokens, which hold whole steps."""
+
+    tally: Tally
+    states: Tensor
+    steps: list[np.ndarray]  # each step's tokens, as indices of `states`
+    without_answer: np.ndarray | None  # the last step's, without its final-answer line
+
+
+class _Finished(NamedTuple):
+    trace: Row
+    split: Split
+    tally: Tally
     confidence: Tensor  # (tokens, 4)
 
 
 class Meter:
-    """`add` only queues work on the device. `take` finishes all that was added, in one batch."""
+    """`add` gathers hidden states until they fill a batch. `take` gives the rows of all that was added."""
 
-    def __init__(self, lm: LanguageModel) -> None:
-        self.n_layers = last = lm.n_layers
+    def __init__(self, lm: LanguageModel, energies: Mapping[str, EnergyFunction] | None = None) -> None:
+        self.layers, self.energies = Layers(lm.n_layers), energies or {}
         self.device = torch.device("cpu") if lm.device.type == "mps" else lm.device  # MPS has no float64
-        # Layers 0..L as transformers gives them, then L-1 against the last block before its norm.
-        self.chain = torch.tensor([*range(last), last + 1, last - 1, last], device=self.device)
-        self.pooled_layers = [max(1, last // 2), max(1, round(2 * last / 3))]
         self.projection = torch.from_numpy(geometry.projection(lm.width)).to(self.device, torch.float32)
-        self.waiting: dict[object, tuple[Row, str, Alignment, _Sums]] = {}
+        self.stretches: list[_Stretch] = []
+        self.finished: dict[object, _Finished] = {}
         self.skipped: list[Row] = []
-        self.steps_waiting = 0
+        self.tokens_waiting = self.steps_waiting = 0
 
     @property
     def is_full(self) -> bool:
@@ -51,86 +80,139 @@ class Meter:
         blanks = dict.fromkeys([*CONFIDENCE_COLUMNS, "coe_r", "coe_c"], np.nan)
         self.skipped.append(trace | _counts(n_tokens, Alignment([], "", None), reason) | blanks)
 
-    def add(self, trace: Row, text: str, alignment: Alignment, activations: Activations) -> None:
-        states = activations.states.to(self.device)
-        # An empty stand-in keeps every tensor's shape where a trace has no steps.
-        spans = alignment.spans or [Span(0, 0, 0, 0)]
-        pieces = [states[span.first_token : span.end_token] for span in spans]
-        moments = [self._moments(piece) for piece in pieces]
-        cut = alignment.before_answer
-        moments.append(self._moments(states[spans[-1].first_token : cut]) if cut else moments[-1])
-        projected = (states[:, -1].float() @ self.projection).double()
-        covariances = [(h := projected[span.first_token : span.end_token]).T @ h for span in spans]
-        means = torch.stack([piece.mean(0, dtype=torch.float32) for piece in [states, *pieces]])
-        sums = _Sums(
-            torch.stack(moments),
-            torch.stack(covariances).cumsum(0),
-            torch.stack([means[:, layer] for layer in self.pooled_layers], dim=1),
-            means[:1].index_select(1, self.chain[:-2]).double(),
-            activations.confidence.clone(),
+    def add(self, trace: Row, split: Split, activations: Activations, tally: Tally | None = None) -> None:
+        """A finished trace. With a `tally`, the states are those that `add_steps` has not had."""
+        tally, alignment = tally or Tally(), split.alignment
+        self.add_steps(
+            tally, alignment.spans[len(tally.spans) :], activations.states, alignment.before_answer
         )
-        self.waiting[trace["id"]] = trace, text, alignment, sums
-        self.steps_waiting += len(spans)
+        self.finished[trace["id"]] = _Finished(trace, split, tally, activations.confidence)
+        self.steps_waiting += max(1, len(alignment.spans))
 
-    def _moments(self, states: Tensor) -> Tensor:
-        if len(states) == 0:
-            return torch.zeros(len(self.chain) - 1, 3, 3, dtype=torch.float64, device=self.device)
-        return geometry.layer_moments(states, self.chain)
+    def add_steps(
+        self, tally: Tally, spans: list[Span], states: Tensor, answer_at: int | None = None
+    ) -> None:
+        """The states of a response's next tokens, and the steps among them."""
+        if self.tokens_waiting >= hardware.batch_limits(self.device).meter_tokens:
+            self._measure_stretches()
+        steps = [np.arange(span.first_token, span.end_token) - tally.n_tokens for span in spans]
+        without_answer = steps[-1][: answer_at - spans[-1].first_token] if answer_at else None
+        self.stretches.append(_Stretch(tally, states.to(self.device), steps, without_answer))
+        self.tokens_waiting += len(states)
+        tally.n_tokens += len(states)
+        tally.spans += spans
+
+    def _measure_stretches(self) -> None:
+        if not (stretches := self.stretches):
+            return
+        states = torch.cat([each.states for each in stretches]) if stretches[1:] else stretches[0].states
+        starts = np.cumsum([0, *(len(each.states) for each in stretches)]).tolist()
+        placed = list(zip(stretches, starts, strict=False))
+        steps = measure_steps(
+            states, [at + step for each, at in placed for step in each.steps], self.energies
+        )
+        cut_short = [at + each.without_answer for each, at in placed if each.without_answer is not None]
+        measured, without_answer = iter(steps), iter(plain_energies(states, cut_short))
+        projected = states[:, -1].float() @ self.projection
+        sums = [each.states.sum(0, dtype=torch.float32) for each in stretches]
+        # Only now is anything changed, so that running out of memory above loses nothing.
+        for (stretch, at), layer_sums in zip(placed, sums, strict=True):
+            tally = stretch.tally
+            tally.steps += [next(measured) for _ in stretch.steps]
+            if stretch.without_answer is not None:
+                tally.steps[-1].columns["energy_without_answer"] = next(without_answer)
+            tally.projected.append(projected[at : at + len(stretch.states)])
+            tally.layer_sums = layer_sums.add_(tally.layer_sums)
+        self.stretches, self.tokens_waiting = [], 0
 
     def take(self) -> Rows:
-        rows = Rows(list(self.skipped), [], [])
-        if self.waiting:
-            self._finish(rows, list(self.waiting.values()))
-        # Only now, so that running out of memory above loses nothing.
-        self.waiting, self.skipped, self.steps_waiting = {}, [], 0
+        rows = Rows(list(self.skipped), [], [], [])
+        if finished := list(self.finished.values()):
+            self._measure_stretches()
+            means = torch.stack([each.tally.layer_sums / each.tally.n_tokens for each in finished])
+            coe = torch.stack(geometry.chain_of_embedding(means[:, self.layers.numbered].double()), dim=1)
+            spectra = iter(self._spectra([each.tally for each in finished]))
+            pooled = means[:, self.layers.pooled].cpu().numpy()
+            for each, (coe_r, coe_c), mean in zip(finished, coe.tolist(), pooled, strict=True):
+                confidence = each.confidence.cpu().numpy()
+                rows.traces.append(_trace_row(each, confidence) | {"coe_r": coe_r, "coe_c": coe_c})
+                for number, span in enumerate(each.tally.spans, 1):
+                    rows.steps.append(_step_row(each, number, span, next(spectra), confidence))
+                rows.pooled.extend(self._pooled_rows(each, mean))
+                rows.tokens.append(_token_row(each, confidence))
+        self.finished, self.skipped, self.steps_waiting = {}, [], 0
         return rows
 
-    def _finish(self, rows: Rows, waiting: list[tuple[Row, str, Alignment, _Sums]]) -> None:
-        parts = list(zip(*(sums for *_, sums in waiting), strict=True))
-        joined = _Sums(*map(torch.cat, parts))
-        finite = joined.cumulative.isfinite().all(-1).all(-1)[:, None]
-        joined = joined._replace(
-            cumulative=geometry.spectra(joined.cumulative.nan_to_num(0, 0, 0)).where(finite, torch.nan),
-            layer_means=torch.stack(geometry.chain_of_embedding(joined.layer_means), dim=1),
-        )
-        split = [whole.cpu().split([len(p) for p in part]) for whole, part in zip(joined, parts, strict=True)]
-        for (trace, text, alignment, _), *results in zip(waiting, *split, strict=True):
-            self._write(rows, trace, text, alignment, *results)
+    def _spectra(self, tallies: list[Tally]) -> np.ndarray:
+        """Of each step in turn: the eigenvalues of its trace's covariance, summed up to that step (A.1)."""
+        cumulative = [torch.empty(0, geometry.PROJECTED, geometry.PROJECTED, device=self.device).double()]
+        for tally in tallies:
+            projected = torch.cat(tally.projected).double()
+            if steps := [projected[span.first_token : span.end_token] for span in tally.spans]:
+                cumulative.append(torch.stack([step.T @ step for step in steps]).cumsum(0))
+        return geometry.spectra(torch.cat(cumulative)).float().cpu().numpy()
 
-    def _write(self, rows: Rows, trace: Row, text: str, alignment: Alignment, *results: Tensor) -> None:
-        moments, last, spans = results[0], self.n_layers, alignment.spans
-        spectra, pooled, coe, confidence = (result.numpy() for result in results[1:])
-        sizes = torch.tensor([span.n_tokens for span in spans] + [0] * (len(moments) - len(spans)))
-        terms, debiased = (1 - values.numpy() for values in geometry.cka_from_moments(moments, sizes))
-        energies = terms[:, 1:last].sum(1)
-        for index, span in enumerate(spans):
-            rows.steps.append(
-                {
-                    "id": trace["id"],
-                    "step": index + 1,
-                    "text": text[span.start : span.end],
-                    "start": span.start,
-                    "end": span.end,
-                    "n_tokens": span.n_tokens,
-                    "energy": energies[index],
-                    "energy_debiased": debiased[index, 1:last].sum(),
-                    "embedding_term": terms[index, 0],
-                    "prenorm_term": terms[index, -1],
-                    "energy_without_answer": energies[-1 if index == len(spans) - 1 else index],
-                    "depth_profile": terms[index, 1:last].astype(np.float32),
-                    "spectrum": spectra[index].astype(np.float32),
-                }
-                | _confidence(confidence[span.first_token : span.end_token])
-            )
-        for step, states in enumerate(pooled[: len(spans) + 1]):
-            for layer, state in dict(zip(self.pooled_layers, states, strict=True)).items():
-                rows.pooled.append({"id": trace["id"], "step": step, "layer": layer, "state": state})
-        undefined = int(np.isnan(energies[: len(spans)]).sum())
-        reason = "no steps" if not spans else "undefined energy" if undefined == len(spans) else ""
-        counts = _counts(len(confidence), alignment, reason, undefined)
-        rows.traces.append(
-            trace | counts | _confidence(confidence) | {"coe_r": coe[0, 0], "coe_c": coe[0, 1]}
-        )
+    def _pooled_rows(self, finished: _Finished, whole_mean: np.ndarray) -> list[Row]:
+        """Step 0 is the whole response, which has a mean alone."""
+        states: list[tuple[Any, Any]] = [
+            (whole_mean, [None] * len(whole_mean)),
+            *((s.means, s.lasts) for s in finished.tally.steps),
+        ]
+        return [
+            {"id": finished.trace["id"], "step": step, "layer": layer, "state": mean, "last_state": last}
+            for step, (means, lasts) in enumerate(states)
+            for layer, mean, last in zip(self.layers.pooled, means, lasts, strict=True)
+        ]
+
+
+def _trace_row(finished: _Finished, confidence: np.ndarray) -> Row:
+    steps = finished.tally.steps
+    undefined = sum(bool(np.isnan(step.columns["energy"])) for step in steps)
+    reason = "no steps" if not steps else "undefined energy" if undefined == len(steps) else ""
+    counts = _counts(len(confidence), finished.split.alignment, reason, undefined)
+    return finished.trace | counts | _confidence(confidence)
+
+
+def _step_row(finished: _Finished, number: int, span: Span, spectrum: np.ndarray, signals: np.ndarray) -> Row:
+    return {
+        "id": finished.trace["id"],
+        "step": number,
+        "text": finished.split.text[span.start : span.end],
+        "start": span.start,
+        "end": span.end,
+        "n_tokens": span.n_tokens,
+        **finished.tally.steps[number - 1].columns,
+        "spectrum": spectrum,
+        **_confidence(signals[span.first_token : span.end_token]),
+    }
+
+
+def _token_row(finished: _Finished, confidence: np.ndarray) -> Row:
+    """A token outside every step has step 0, and no share."""
+    steps, shares = np.zeros(len(confidence), np.int32), np.full(len(confidence), np.nan, np.float32)
+    for number, (span, measures) in enumerate(
+        zip(finished.tally.spans, finished.tally.steps, strict=True), 1
+    ):
+        steps[span.first_token : span.end_token] = number
+        shares[span.first_token : span.end_token] = measures.token_shares
+    text, ends, _ = finished.split
+    return {
+        "id": finished.trace["id"],
+        "step": steps,
+        "token": np.array([text[start:end] for start, end in pairwise([0, *ends])], object),
+        "logprob": confidence[:, 0].copy(),
+        "entropy": -confidence[:, 1],
+        "energy_share": shares,
+    }
+
+
+def token_table(rows: list[Row]) -> pa.Table:
+    """`Rows.tokens`, with a row for each token."""
+    owners = np.repeat(np.arange(len(rows)), [len(row["token"]) for row in rows])
+    columns = {
+        name: pa.array(np.concatenate([row[name] for row in rows] or [[]])) for name in TOKEN_COLUMNS[1:]
+    }
+    return pa.table({"id": pa.array([row["id"] for row in rows]).take(owners), **columns})
 
 
 def _counts(n_tokens: int, alignment: Alignment, reason: str, undefined: int = 0) -> Row:

@@ -2,17 +2,16 @@
 
 import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import pandas as pd
+from typing import TYPE_CHECKING, NamedTuple
 
 from sare_utils.errors import InUse
 from sare_utils.inputs import hub
 from sare_utils.inputs.problems import digest
 from sare_utils.progress import report_gaps
+from sare_utils.runs.identity import Sample, Stored, find_stored, model_folder
 from sare_utils.settings import Settings
 from sare_utils.store.folder import RunFolder
 from sare_utils.store.manifest import FORMAT, Manifest, is_scored, read_manifest
@@ -24,13 +23,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 Loader = Callable[[str | None, str | None], "LanguageModel"]
-Manifests = dict[Path, Manifest]
-
-
-class Sample(NamedTuple):
-    rows: pd.DataFrame  # problems to solve, or traces to score
-    key: str  # the column that tells them apart
-    identity: dict[str, Any]  # all that decides the traces, but for the model
 
 
 class Cell(NamedTuple):
@@ -42,15 +34,14 @@ def ensure_all(names: list[str], samples: list[Sample], out: Path, settings: Set
     root, runs = out / "runs", []
     # Whatever is wrong with the last model should not show after hours spent on the first.
     for name in names:
-        if not all(_stored(root, name, sample, settings) for sample in samples):
+        if not all(find_stored(root, name, sample, settings) for sample in samples):
             hub.local_copy(name)
     for name in names:
         load = _loader(name, settings.device)
         for sample in samples:
-            stored = _stored(root, name, sample, settings)
-            path, manifest = _choose_folder(root, name, sample, settings, stored, load)
-            _fill(RunFolder(path), manifest, sample, settings, stored, load)
-            runs.append(load_run(path, len(sample.rows)))
+            path = _ensure(root, name, sample, settings, load)
+            size = sample.rows["problem_id"].nunique() if sample.kinds else len(sample.rows)
+            runs.append(load_run(path, size, settings.samples))
             report_gaps(runs[-1].traces[["id", "unmeasured", "undefined_steps"]].to_dict("records"))
         if settings.study:
             from sare_utils.beyond.deep_thinking import ensure_deep_thinking
@@ -64,11 +55,10 @@ def ensure_all(names: list[str], samples: list[Sample], out: Path, settings: Set
 
 def lacking(out: Path, name: str, sample: Sample, settings: Settings) -> Sample:
     """The part of the sample that is not stored. No model is loaded."""
-    for path, manifest in _stored(out / "runs", name, sample, settings).items():
-        if manifest["measurement"]["steps"] == settings.steps:
-            with (folder := RunFolder(path)).writing():
-                done = _settled(folder, sample).values()
-            return sample._replace(rows=sample.rows[~sample.rows[sample.key].isin(done)])
+    for stored in find_stored(out / "runs", name, sample, settings):
+        if stored.has_step_mode:
+            with (folder := RunFolder(stored.path)).writing():
+                return sample._replace(rows=sample.rows[~sample.rows["id"].isin(_settled(folder, sample))])
     return sample
 
 
@@ -77,9 +67,7 @@ def fill_shards(out: Path, shard: str, cells: list[Cell], settings: Settings) ->
     for name, own in groupby(cells, key=lambda cell: cell.model):
         load = _loader(name, settings.device)
         for _, sample in own:
-            stored = _stored(out / "runs", name, sample, settings)
-            path, manifest = _choose_folder(out / "runs", name, sample, settings, stored, load)
-            _fill(open_shard(RunFolder(path), shard, manifest), manifest, sample, settings, stored, load)
+            _ensure(out / "runs", name, sample, settings, load, shard)
 
 
 def _loader(name: str, device: str | None) -> Loader:
@@ -99,78 +87,75 @@ def _loader(name: str, device: str | None) -> Loader:
     return load
 
 
-def _model_folder(root: Path, name: str) -> Path:
-    return root / plain_name(Path(name).name if Path(name).is_dir() else name)
+def _ensure(
+    root: Path, name: str, sample: Sample, settings: Settings, load: Loader, shard: str | None = None
+) -> Path:
+    """The folder of the run, to which, or to whose shard, what it lacked has been added."""
+    stored = find_stored(root, name, sample, settings)
+    if stored and stored[0].has_step_mode and not shard and _is_complete(RunFolder(stored[0].path), sample):
+        return stored[0].path
+    begun = stored[0].manifest["generation"] if stored else {}
+    lm = load(begun.get("dtype", settings.dtype), begun.get("revision"))
+    from sare_utils.runs.recording import Recorder, require_same_prompts
 
-
-def _stored(root: Path, name: str, sample: Sample, settings: Settings) -> Manifests:
-    """Manifests of runs with the traces asked for, those with the same measure settings first."""
-    optional = {"dtype": settings.dtype, "revision": hub.folder_revision(name)}
-    wanted = sample.identity | {"model": name} | {key: value for key, value in optional.items() if value}
-    files = sorted(_model_folder(root, name).glob(f"{plain_name(wanted['dataset'])}-*/manifest.json"))
-    manifests = [(file.parent, read_manifest(file.parent)) for file in files]
-    matching = [(path, m) for path, m in manifests if m["generation"] | wanted == m["generation"]]
-    return dict(sorted(matching, key=lambda pair: pair[1]["measurement"]["steps"] != settings.steps))
-
-
-def _choose_folder(
-    root: Path, name: str, sample: Sample, settings: Settings, stored: Manifests, load: Loader
-) -> tuple[Path, Manifest]:
-    """The run's folder, and the manifest that a new one starts with."""
-    if stored:
-        generation = next(iter(stored.values()))["generation"]
+    suited = sample.suit(settings, lm.thinking)
+    generation = {"model": name, "revision": lm.revision, "dtype": lm.dtype_name} | sample.identity(suited)
+    measurement = {"steps": suited.steps}
+    manifest = Manifest(format=FORMAT, generation=generation, measurement=measurement, thinking=lm.thinking)
+    same_traces = find_stored(root, name, sample, settings, lm.thinking)
+    same_traces = [each for each in same_traces if each.manifest["generation"] == generation]
+    if same_traces and same_traces[0].has_step_mode:
+        path = same_traces[0].path
     else:
-        lm = load(settings.dtype, None)
-        generation = {"model": name, "revision": lm.revision, "dtype": lm.dtype_name} | sample.identity
-    identity = {"generation": generation, "measurement": {"steps": settings.steps}}
-    path = _model_folder(root, name) / f"{plain_name(generation['dataset'])}-{digest(identity)[:8]}"
-    path = next((at for at, manifest in stored.items() if manifest | identity == manifest), path)
-    return path, {"format": FORMAT} | identity
+        stamp = digest({"generation": generation, "measurement": measurement})[:8]
+        path = model_folder(root, name) / f"{plain_name(sample.source['dataset'])}-{stamp}"
+    for each in same_traces:
+        require_same_prompts(lm, each, sample, suited)
 
-
-def _fill(
-    folder: RunFolder, manifest: Manifest, sample: Sample, settings: Settings, stored: Manifests,
-    load: Loader,
-) -> None:  # fmt: skip
-    wanted, generation = set(sample.rows[sample.key]), manifest["generation"]
-    if wanted <= set(_complete(folder, sample.key).values()):
-        return
+    folder = open_shard(RunFolder(path), shard, manifest) if shard else RunFolder(path)
     with folder.writing():
         complete = _settled(folder, sample)
-        if not (missing := wanted - set(complete.values())):
-            return
-        lm = load(generation["dtype"], generation["revision"])
-        from sare_utils.runs.recording import Recorder
-
-        log.info("Running %d of %s", len(missing), generation["dataset"])
-        begun = (folder.path / "manifest.json").exists()
-        recorder = Recorder(lm, folder, read_manifest(folder.path) if begun else manifest, settings)
-        if is_scored(manifest):
-            recorder.score(sample.rows, set(complete))
-            return
-        siblings = [
-            RunFolder(at) for at, m in stored.items() if at != folder.path and m["generation"] == generation
-        ]
-        for sibling in siblings:
-            if sibling.parts.exists():
-                with sibling.writing():
-                    log.info("Took up the unfinished %s", sibling.path)
-        recorder.record(sample.rows, set(complete), siblings)
+        if missing := set(sample.rows["id"]) - complete:
+            log.info("Running %d of %s", len(missing), generation["dataset"])
+            if (folder.path / "manifest.json").exists():
+                manifest = read_manifest(folder.path) | {"thinking": lm.thinking}
+            recorder = Recorder(lm, folder, manifest, suited)
+            if is_scored(manifest):
+                recorder.score(sample.rows, complete)
+            else:
+                recorder.record(
+                    sample.rows, complete, _merged(each for each in same_traces if each.path != folder.path)
+                )
+    return path
 
 
-def _settled(folder: RunFolder, sample: Sample) -> dict[str, str]:
+def _merged(siblings: Iterable[Stored]) -> list[RunFolder]:
+    folders = [RunFolder(each.path) for each in siblings]
+    for folder in folders:
+        if folder.parts.exists():
+            with folder.writing():
+                log.info("Took up the unfinished %s", folder.path)
+    return folders
+
+
+def _is_complete(folder: RunFolder, sample: Sample) -> bool:
+    wanted = set(sample.rows["id"])
+    if wanted <= _complete(folder):
+        return True
+    with folder.writing():
+        return wanted <= _settled(folder, sample)
+
+
+def _settled(folder: RunFolder, sample: Sample) -> set[str]:
     """`_complete`, with what jobs have saved. The caller holds the lock."""
-    running, complete = take_up_shards(folder), _complete(folder, sample.key)
-    if running and not set(sample.rows[sample.key]) <= set(complete.values()):
+    running, complete = take_up_shards(folder), _complete(folder)
+    if running and not set(sample.rows["id"]) <= complete:
         raise InUse(f"Jobs of another command are writing {folder.path}. Wait for them, or cancel them.")
     return complete
 
 
-def _complete(folder: RunFolder, key: str) -> dict[str, str]:
-    """Each id's `key`, for the traces that are in every table they should be."""
+def _complete(folder: RunFolder) -> set[str]:
+    """The ids of the traces that are in every table they should be."""
     problems, pooled = folder.ids("problems"), folder.ids("pooled")
-    return {
-        row["id"]: row[key]
-        for row in folder.rows("traces", ["id", "problem_id", "unmeasured"])
-        if row["id"] in problems and (row["id"] in pooled or row["unmeasured"])
-    }
+    rows = folder.rows("traces", ["id", "unmeasured"])
+    return {row["id"] for row in rows if row["id"] in problems and (row["id"] in pooled or row["unmeasured"])}

@@ -9,11 +9,11 @@ from sare_utils.inputs import hub
 from sare_utils.inputs.problems import digest, in_seeded_order, read_dataset
 from sare_utils.inputs.traces import load_traces
 from sare_utils.locations import output_dir
-from sare_utils.runs.completing import Sample, ensure_all
+from sare_utils.runs.completing import ensure_all
+from sare_utils.runs.identity import Sample
 from sare_utils.runs.jobs import fill_by_jobs
 from sare_utils.settings import (
     BUILTIN_N,
-    DECODING,
     DEFAULT_DATASET,
     DEFAULT_MODEL,
     PAPER_N,
@@ -23,7 +23,7 @@ from sare_utils.settings import (
 )
 from sare_utils.store.folder import RunFolder, write_json
 from sare_utils.store.run import Run, load_run
-from sare_utils.text import prompts
+from sare_utils.store.samples import with_samples
 
 if TYPE_CHECKING:
     from sare_utils.beyond.detector import Detector
@@ -75,13 +75,11 @@ def score(
     if detector:
         detector.require_made_for(name, hub.folder_revision(name), chosen.steps)
     traces = load_traces(file, requests, chosen.columns, chosen.kind)
-    identity = {
+    source = {
         "dataset": Path(file).name,
         "traces_digest": digest([digest(row) for row in traces.to_numpy().tolist()]),
-        "seed": chosen.seed,
-        "chat_template_args": chosen.chat_template_args,
     }
-    sample = Sample(in_seeded_order(traces, chosen.seed).iloc[: chosen.n], "id", identity)
+    sample = Sample(in_seeded_order(traces, chosen.seed).iloc[: chosen.n], source)
     (run,) = ensure_all([name], [sample], output_dir(out), chosen)
     if run.authorship:
         log.warning(run.authorship)
@@ -107,12 +105,11 @@ def _problems(dataset: str, settings: Settings) -> Sample:
     n = settings.n or (BUILTIN_N if name == DEFAULT_DATASET else PAPER_N)
     if settings.n and n > len(problems):
         log.info("%s has only %d problems.", name, len(problems))
-    forms = prompts.FORMS[1:] if settings.prompt == "auto" else [settings.prompt]
-    identity = {
+    source = {
         "dataset": name,
         "problems_digest": digest(sorted(problems[["problem_id", "kind", "aliases"]].to_numpy().tolist())),
-        "templates_digest": digest(
-            [prompts.template(k, f) for k in sorted(set(problems["kind"])) for f in forms]
-        ),
-    } | {setting: getattr(settings, setting) for setting in DECODING}
-    return Sample(in_seeded_order(problems, settings.seed).iloc[:n], "problem_id", identity)
+    }
+    rows = with_samples(in_seeded_order(problems, settings.seed).iloc[:n], settings)
+    sample = Sample(rows, source, kinds=tuple(sorted(set(problems["kind"]))))
+    sample.identity(settings)  # refuses a bad prompt, before any model loads
+    return sample

@@ -9,7 +9,8 @@ import numpy as np
 from sare_utils.errors import SareError
 from sare_utils.inputs import hub
 from sare_utils.runs import launching
-from sare_utils.runs.completing import Cell, Sample, ensure_all, fill_shards, lacking
+from sare_utils.runs.completing import Cell, ensure_all, fill_shards, lacking
+from sare_utils.runs.identity import Sample
 from sare_utils.settings import Settings
 
 

@@ -8,18 +8,23 @@ from importlib.metadata import version
 import pandas as pd
 
 from sare_utils.columns import PROBLEM_COLUMNS, Row
+from sare_utils.errors import SareError
+from sare_utils.inputs.problems import digest
 from sare_utils.model import engine, hardware
-from sare_utils.model.engine.jobs import Activations
 from sare_utils.model.generation import prompt_form, with_prompts, write_traces
 from sare_utils.model.language_model import LanguageModel
-from sare_utils.model.measurement import read_traces, steps_of
-from sare_utils.model.meter import Meter
+from sare_utils.model.live_meter import LiveMeter
+from sare_utils.model.measurement import exact_prompt, read_traces
+from sare_utils.model.meter import Meter, token_table
+from sare_utils.runs.identity import Sample, Stored
+from sare_utils.runs.rereading import read_again
 from sare_utils.settings import Settings
 from sare_utils.store.folder import RunFolder, write_json
-from sare_utils.store.manifest import Manifest, is_scored
+from sare_utils.store.manifest import Machine, Manifest, is_scored
 from sare_utils.text import prompts
 
 SAVE_SECONDS = 1.0
+_COMPARED_PROMPTS = 64
 
 
 class Recorder:
@@ -39,16 +44,21 @@ class Recorder:
         self.manifest["templates"] = self.manifest.get("templates", {}) | templates
         with self._saving():
             self.folder.append({"problems": asked[["id", *PROBLEM_COLUMNS]].to_dict("records")})
-            written = self._written([*siblings, self.folder])
+            written, stored = self._written([*siblings, self.folder]), self.folder.ids("traces")
             if set(asked["id"]) - set(written):
-                write_traces(self.lm, asked, self.settings, self._on_trace, self._on_pass, written, True)
+                live = LiveMeter(self.lm, self.meter, self.settings.steps)
+                write_traces(self.lm, asked, self.settings, self._on_trace, self._on_pass, written, live)
                 self._save()
                 self.folder.merge()
-                measured = measured | (self.folder.ids("traces") - set(written))
+                measured = measured | (self.folder.ids("traces") - stored)
                 written |= self._written([self.folder])
             left = asked[~asked["id"].isin(measured)]
             traces = [written[i] | {"prompt": p} for i, p in zip(left["id"], left["prompt"], strict=True)]
-            read_traces(self.lm, traces, self.settings, self.meter, self._on_pass)
+            unread = [trace for trace in traces if trace["id"] not in stored]
+            read_traces(self.lm, unread, self.settings, self.meter, self._on_pass)
+            self._save()
+            # A shared copy has its traces' steps, but neither their pooled states nor their tokens.
+            read_again(self.lm, self.folder, [each for each in traces if each["id"] in stored], self.settings)
 
     def score(self, given: pd.DataFrame, measured: set[str]) -> None:
         """Measure the rows of `load_traces` that are not `measured` yet."""
@@ -61,7 +71,7 @@ class Recorder:
 
     @contextmanager
     def _saving(self) -> Iterator[None]:
-        machine = {
+        machine: Machine = {
             "device": hardware.describe(self.lm.device),
             "engine": engine.engine_name(self.lm),
             "versions": {name: version(name) for name in ("sare-utils", "torch", "transformers")},
@@ -69,6 +79,7 @@ class Recorder:
         if machine not in self.manifest.setdefault("computed_on", []):
             self.manifest["computed_on"].append(machine)
         self.manifest |= {"unfinished": True, "n_layers": self.lm.n_layers}
+        self.manifest["chat_digest"] = _chat_digest(self.lm, self.settings)
         write_json(self.folder.path / "manifest.json", self.manifest)
         try:
             yield
@@ -87,12 +98,9 @@ class Recorder:
             for row in folder.rows(name)
         }
 
-    def _on_trace(self, trace: Row, activations: Activations | None) -> None:
-        """Decoding computed the states that measuring needs. Where it kept them, no second pass is run."""
-        if activations is None or not trace["token_ids"]:
+    def _on_trace(self, trace: Row, is_measured: bool) -> None:
+        if not is_measured:
             self.pending.append(trace)
-        else:
-            self.meter.add(trace, *steps_of(self.lm, trace["token_ids"], self.settings.steps), activations)
         self._on_pass()
 
     def _on_pass(self) -> None:
@@ -100,18 +108,40 @@ class Recorder:
             self._save()
 
     def _save(self) -> None:
-        traces, steps, pooled = self.meter.take()
+        traces, steps, pooled, tokens = self.meter.take()
         pending, self.pending = self.pending, []
         apart = (*PROBLEM_COLUMNS, "messages", "steps", "failed")
         tables = {"traces": _without(traces, apart), "pending": _without(pending, apart)}
         if is_scored(self.manifest):  # the exact prompt is known only once a trace is read
             tables["problems"] = [{name: row[name] for name in ("id", *PROBLEM_COLUMNS)} for row in traces]
-        self.folder.append(tables | {"steps": steps, "pooled": pooled})
+        self.folder.append(tables | {"steps": steps, "pooled": pooled, "tokens": token_table(tokens)})
         now = time.monotonic()
         self.manifest["seconds"] = round(self.manifest.get("seconds", 0) + now - self.saved_at, 2)
         self.saved_at = now
         if traces or pending:
             write_json(self.folder.path / "manifest.json", self.manifest)
+
+
+def require_same_prompts(lm: LanguageModel, stored: Stored, sample: Sample, settings: Settings) -> None:
+    """A chat template's text can change under a run, with the tokenizer's files or the library's version."""
+    before = {row["id"]: row["prompt"] for row in RunFolder(stored.path).rows("problems", ["id", "prompt"])}
+    rows, now = (
+        sample.rows[sample.rows["id"].isin(before)].head(_COMPARED_PROMPTS),
+        _chat_digest(lm, settings),
+    )
+    if is_scored(stored.manifest):
+        fresh = [exact_prompt(lm, row, settings) for row in rows.to_dict("records")]
+    else:
+        fresh = with_prompts(lm, rows, settings)["prompt"].tolist() if len(rows) else []
+    if stored.manifest.get("chat_digest", now) != now or fresh != [before[each] for each in rows["id"]]:
+        raise SareError(
+            f"The run in {stored.path} was made with another prompt than the chat template gives now, so it "
+            "cannot be extended. It is kept as it is. Choose another output folder, or move that run away."
+        )
+
+
+def _chat_digest(lm: LanguageModel, settings: Settings) -> str:
+    return digest(lm.chat_prompt([{"role": "user", "content": "?"}], settings.chat_template_args))
 
 
 def _without(traces: list[Row], names: Sequence[str]) -> list[Row]:

@@ -14,7 +14,8 @@ from sare_utils.store.folder import RunFolder, write_json
 from sare_utils.store.manifest import read_manifest
 from sare_utils.store.run import Run, plain_name
 
-_SHARED = ("traces", "steps", "study", "example", "deep_thinking", "resampling", "suspects")
+_SHARED = ("traces", "study", "example", "deep_thinking", "resampling", "suspects")
+_TRACES_WITH_TOKENS = 30  # right ones, and as many wrong ones
 _TITLES = {"mr_gsm8k.jsonl": "MR-GSM8K", "processbench_gsm8k.jsonl": "ProcessBench"}
 
 
@@ -27,6 +28,10 @@ def share(runs: Sequence[Run], folder: Path, analysis: Analysis) -> None:
         for table in _SHARED:
             if (rows := run.extra(table)) is not None:
                 copy.put(table, rows)
+        copy.put("steps", run.steps)
+        if (tokens := run.extra("tokens")) is not None and run.dataset == "gsm8k":
+            shown = run.traces.groupby("correct").head(_TRACES_WITH_TOKENS)["id"]
+            copy.put("tokens", tokens[tokens["id"].isin(shown)])
         if scores is not None:
             copy.put("scores", scores)
         part = len(run.traces) / len(source.ids("traces"))

@@ -11,6 +11,7 @@ from uuid import uuid4
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
@@ -19,7 +20,7 @@ from sare_utils.errors import InUse, SareError
 
 # `pending` holds traces that are generated and not yet measured. `traces` is merged after the tables
 # that it refers to, so that a reader never finds a trace without its steps.
-TABLES = ("problems", "steps", "pooled", "traces", "pending", "draws")
+TABLES = ("problems", "steps", "pooled", "tokens", "traces", "pending", "draws")
 _ROW_GROUP_BYTES = 2**24
 
 
@@ -55,18 +56,21 @@ class RunFolder:
     def file(self, table: str) -> Path:
         return self.path / f"{table}.parquet"
 
-    def table(self, table: str, columns: list[str] | None = None) -> pa.Table:
+    def table(self, table: str, columns: list[str] | None = None, ids: list[str] | None = None) -> pa.Table:
         try:
             with pq.ParquetFile(self.file(table)) as file:
-                return file.read(columns)
+                rows = file.read(columns)
         except (OSError, pa.ArrowInvalid) as error:
             raise SareError(f"Cannot read {self.file(table)}: {error}") from error
+        return rows if ids is None else rows.filter(pc.is_in(rows["id"], pa.array(ids, rows["id"].type)))
 
     def rows(self, table: str, columns: list[str] | None = None) -> list[Row]:
         return self.table(table, columns).to_pylist() if self.file(table).exists() else []
 
     def ids(self, table: str) -> set[str]:
-        return {row["id"] for row in self.rows(table, ["id"])}
+        return (
+            set(self.table(table, ["id"])["id"].unique().to_pylist()) if self.file(table).exists() else set()
+        )
 
     @property
     def is_unfinished(self) -> bool:
@@ -76,6 +80,9 @@ class RunFolder:
         """Write a whole table, in place of any that was there."""
         with replacing(self.file(table)) as draft:
             arrow = pa.Table.from_pandas(rows, preserve_index=False).replace_schema_metadata()
+            # NaN means undefined, and must not turn into null, which means never measured.
+            for name in rows.select_dtypes("floating").columns:
+                arrow = arrow.set_column(rows.columns.get_loc(name), name, pa.array(rows[name].to_numpy()))
             pq.write_table(arrow, draft, compression="zstd")
 
     @contextmanager
@@ -96,30 +103,34 @@ class RunFolder:
         finally:
             lock.release()
 
-    def append(self, tables: Mapping[str, list[Row]]) -> None:
-        """Save rows of several tables at once."""
-        if not any(tables.values()):
+    def append(self, tables: Mapping[str, list[Row] | pa.Table], kind: str = "part") -> None:
+        """Save rows of several tables at once. Those of the kind "update" replace their traces' old rows."""
+        if not any(map(len, tables.values())):
             return
-        with self.new_part() as part:
+        with self.new_part(kind) as part:
             for table, rows in tables.items():
-                if rows:
+                if len(rows):
+                    arrow = rows if isinstance(rows, pa.Table) else pa.Table.from_pylist(rows)
                     with replacing(part.file(table)) as file:
-                        pq.write_table(pa.Table.from_pylist(rows), file, use_dictionary=False)
+                        pq.write_table(arrow, file, use_dictionary=False)
 
     @contextmanager
-    def new_part(self) -> Iterator["RunFolder"]:
+    def new_part(self, kind: str = "part") -> Iterator["RunFolder"]:
         """A folder to write tables to. One rename makes them all count."""
         draft = self.parts / f"draft-{time.time_ns()}"
         yield RunFolder(draft)
-        draft.rename(self.parts / draft.name.replace("draft", "part"))
+        draft.rename(self.parts / draft.name.replace("draft", kind))
 
     def merge(self) -> None:
         """Safe to kill and to repeat: a trace's rows come from the first file that has them."""
         if not self.parts.exists():
             return
         for table in TABLES:
-            if parts := sorted(self.parts.glob(f"part-*/{table}.parquet")):
-                self._merge_table(table, [self.file(table)] * self.file(table).exists() + parts)
+            updates = sorted(self.parts.glob(f"update-*/{table}.parquet"), reverse=True)
+            parts = sorted(self.parts.glob(f"part-*/{table}.parquet"))
+            if updates or parts:
+                merged = [self.file(table)] if self.file(table).exists() else []
+                self._merge_table(table, [*updates, *merged, *parts])
         if self.ids("pending") <= self.ids("traces"):
             self.file("pending").unlink(missing_ok=True)
         for leftover in self.path.glob(".*.draft"):

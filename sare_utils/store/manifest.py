@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 from sare_utils.errors import SareError
+from sare_utils.settings import Thinking
 
 FORMAT = 1
 
@@ -22,6 +23,8 @@ class Manifest(TypedDict):
     generation: dict[str, Any]  # model, revision, dtype, dataset, and the settings that decide the traces
     measurement: dict[str, Any]  # the step mode
     templates: NotRequired[dict[str, str]]  # the user's turn, by kind of answer
+    thinking: NotRequired[Thinking]  # what the chat template does about it
+    chat_digest: NotRequired[str]  # of the text that the chat template puts around the user's turn
     computed_on: NotRequired[list[Machine]]
     n_layers: NotRequired[int]
     seconds: NotRequired[float]

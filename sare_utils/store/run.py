@@ -7,15 +7,17 @@ from pathlib import Path
 
 import pandas as pd
 
-from sare_utils.columns import STEP_COLUMNS
+from sare_utils.columns import OUTLIER_COLUMNS, STEP_COLUMNS
 from sare_utils.errors import SareError
 from sare_utils.inputs.problems import BENCHMARKS, in_seeded_order
 from sare_utils.locations import RECORDED
 from sare_utils.store.folder import RunFolder
 from sare_utils.store.manifest import Manifest, is_scored, read_manifest
+from sare_utils.store.samples import parse_ids
 
 # The recorded models, strongest first.
 _SHOWN_FIRST = ("HuggingFaceTB/SmolLM3-3B", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
+_ALWAYS_MEASURED = set(STEP_COLUMNS) - set(OUTLIER_COLUMNS)
 
 
 def plain_name(name: str) -> str:
@@ -95,33 +97,25 @@ class Run:
             raise SareError(f"{self.path} has no pooled states. ensure_run() restores them from the dataset.")
         return self.extra("pooled")
 
+    @property
+    def tokens(self) -> pd.DataFrame:
+        """Each token's confidence and share of energy. A shared copy has only a few traces' tokens."""
+        if (tokens := self.extra("tokens")) is None:
+            raise SareError(f"{self.path} has no table of tokens. sare.add_energies(run) adds it.")
+        return tokens
 
-def load_run(path: str | Path, n: int | None = None) -> Run:
-    """A stored run's first `n` traces, or all. No model is loaded, and nothing is computed."""
+
+def load_run(path: str | Path, n: int | None = None, samples: int | None = None) -> Run:
+    """The run stored at `path`. No model is loaded.
+
+    `n` keeps its first problems, or scored traces, and `samples` each problem's first traces.
+    """
     folder = RunFolder(Path(path))
     manifest = read_manifest(folder.path)
-    seed = manifest["generation"]["seed"]
-    unfinished = SareError(f"The run in {path} is unfinished. Run the command that began it again.")
-    if not folder.file("traces").exists():
-        raise unfinished
-    traces = folder.table("traces").to_pandas()
-    if is_scored(manifest):  # a fair sample, in the file's order
-        traces = in_seeded_order(traces.sort_values("row"), seed).iloc[:n]
-        traces = traces.sort_values("row", ignore_index=True)
-    else:
-        traces = in_seeded_order(traces, seed).iloc[:n]
-    if folder.file("problems").exists():
-        problems = folder.table("problems").to_pandas()
-        if manifest.get("unfinished") and not is_scored(manifest):
-            # Short traces finish first, so an interrupted run is a fair sample only up to its first gap.
-            asked = in_seeded_order(problems.assign(problem_id=problems["id"].str.rpartition("-")[0]), seed)
-            problems = problems[problems["id"].isin(asked["id"][asked["id"].isin(traces["id"]).cummin()])]
-        traces = traces.merge(problems, on="id")
-    if traces.empty:
-        raise unfinished
-    steps = pd.DataFrame(columns=STEP_COLUMNS, dtype=float).astype({"id": traces["id"].dtype})
-    if traces["n_steps"].any():
-        steps = traces[["id"]].merge(folder.table("steps").to_pandas(), on="id")
+    traces = _read_traces(folder, manifest, n, samples) if folder.file("traces").exists() else None
+    if traces is None or traces.empty:
+        raise SareError(f"The run in {path} is unfinished. Run the command that began it again.")
+    steps = read_steps(folder, traces)
     model, dataset = manifest["generation"]["model"], manifest["generation"]["dataset"]
     return Run(
         folder.path,
@@ -133,6 +127,33 @@ def load_run(path: str | Path, n: int | None = None) -> Run:
         model_title=plain_name(Path(model).name),
         dataset_title=_dataset_title(dataset),
     )
+
+
+def _read_traces(folder: RunFolder, manifest: Manifest, n: int | None, samples: int | None) -> pd.DataFrame:
+    traces, seed = folder.table("traces").to_pandas(), manifest["generation"]["seed"]
+    problems = folder.table("problems").to_pandas() if folder.file("problems").exists() else None
+    if is_scored(manifest):  # a fair sample, in the file's order
+        traces = in_seeded_order(traces.sort_values("row"), seed).iloc[:n].sort_values("row")
+    else:
+        is_interrupted = problems is not None and manifest.get("unfinished")
+        asked = parse_ids(problems["id"] if problems is not None and is_interrupted else traces["id"])
+        asked = in_seeded_order(asked.sort_values("sample"), seed)
+        # Short traces finish first, so an interrupted run is a fair sample only up to its first gap.
+        asked = asked[asked["id"].isin(traces["id"]).groupby(asked["sample"]).cummin()]
+        asked = asked[asked["problem_id"].isin(asked["problem_id"].unique()[:n])]
+        if samples is not None:
+            asked = asked[asked["sample"] < samples]
+        traces = asked[["id", "sample"]].merge(traces.drop(columns="sample", errors="ignore"), on="id")
+    return traces.reset_index(drop=True) if problems is None else traces.merge(problems, on="id")
+
+
+def read_steps(folder: RunFolder, traces: pd.DataFrame) -> pd.DataFrame:
+    if not traces["n_steps"].any():
+        return pd.DataFrame(columns=STEP_COLUMNS, dtype=float).astype({"id": traces["id"].dtype})
+    steps = folder.table("steps", ids=traces["id"].tolist())
+    # An energy that only some of the traces were given would silently narrow every result to those.
+    partial = [name for name in steps.column_names if steps[name].null_count and name not in _ALWAYS_MEASURED]
+    return traces[["id"]].merge(steps.drop_columns(partial).to_pandas(), on="id")
 
 
 def _dataset_title(dataset: str) -> str:

@@ -4,10 +4,10 @@ import shutil
 
 from sare_utils.errors import InUse
 from sare_utils.store.folder import TABLES, RunFolder, replacing, write_json
-from sare_utils.store.manifest import read_manifest
+from sare_utils.store.manifest import Manifest, read_manifest
 
 
-def open_shard(folder: RunFolder, name: str, manifest: dict[str, object]) -> RunFolder:
+def open_shard(folder: RunFolder, name: str, manifest: Manifest) -> RunFolder:
     if not (folder.path / "manifest.json").exists():  # by which a later command finds the shard
         write_json(folder.path / "manifest.json", manifest | {"unfinished": True})
     return RunFolder(folder.path / "shards" / name)

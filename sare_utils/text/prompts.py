@@ -1,7 +1,7 @@
 """The prompts, quoted from Appendix A.2 of Wei et al., "How Hard Does It Think?".
 
 The paper abbreviates rule 8, and prints only the maths example. Those parts, and the True or False
-form for StrategyQA, are ours.
+form for StrategyQA, are ours. So is the form for a model that thinks, whose thinking cannot follow the rules.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from sare_utils.errors import SareError
 
-FORMS = ("auto", "zero-shot", "one-shot")
+PAPER_FORMS = ("zero-shot", "one-shot")
+FORMS = ("auto", *PAPER_FORMS, "thinking")
 
 _RULES = """\
 1. Start your response directly with 'Step 1:'. Do NOT include any introductory text or pleasantries.
@@ -84,12 +85,14 @@ The final answer is: True""",
 
 
 def template(kind: str, prompt: str) -> str:
-    """The user's turn with `{question}` left open. `prompt` is zero-shot, one-shot, or a template."""
+    """The user's turn with `{question}` left open. `prompt` is a form's name, or a template."""
     if prompt not in FORMS:
         if "{question}" not in prompt:
             raise SareError(f"prompt must be {', '.join(FORMS)}, or a text holding {{question}}: {prompt!r}")
         return prompt
     task, ending, label, example = _WORDINGS[kind]
+    if prompt == "thinking":
+        return f"{label}: {{question}}\n\nEnd your response with the phrase: {ending}"
     rules, question = _RULES.format(ending=ending), f"{label}: {{question}}\nSolution:"
     if prompt == "zero-shot":
         return f"{task} Your response must follow these strict format rules:\n{rules}\n{question}"

@@ -9,11 +9,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sare_utils as sare
 from sare_utils.model import engine, geometry
-from sare_utils.model.engine import cuda, slots
+from sare_utils.model.engine import cuda, kv_cache
 from tests.support import fake_cuda, oracle, tiny
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FAST = ["llama", "phi3", "gemma3", "gpt2", "mistral", "qwen2", "qwen3"]
+FAST = ["llama", "phi3", "gemma3", "gpt2", "mistral", "qwen2", "qwen3", "smollm3"]
 CASES = [
     *FAST,
     "lfm2",
@@ -23,7 +23,7 @@ CASES = [
     "phi3 on flash",
     "gemma3 on stock",
     "gpt2 on stock",
-    REAL,
+    pytest.param(REAL, marks=pytest.mark.slow),
 ]
 # On both sides of Gemma's window and Phi's threshold, and across them.
 QUESTIONS = [
@@ -53,7 +53,7 @@ def pair(request):
         model, tokenizer = tiny.model(name), tiny.tokenizer()
     with pytest.MonkeyPatch.context() as patch:
         if path == "flash":
-            patch.setattr(slots, "uses_flash", lambda device: True)
+            patch.setattr(kv_cache, "uses_flash", lambda device: True)
             patch.setattr(cuda, "flash", fake_cuda.flash)
             patch.setattr(cuda.Graphs, "record", fake_cuda.record)
         lm = sare.load_model(model, tokenizer)
@@ -160,6 +160,44 @@ def test_stored_extras_match_the_oracle(pair):
     for row in result.pooled.itertuples():
         mean = layers[row.layer][steps[row.step - 1] if row.step else slice(None)].mean(0)
         np.testing.assert_allclose(row.state, mean, atol=1e-4 * np.abs(mean).max())
+        if row.step:
+            last_state = layers[row.layer][steps[row.step - 1][-1]]
+            np.testing.assert_allclose(row.last_state, last_state, atol=1e-4 * np.abs(last_state).max())
+
+
+def test_further_energies_and_the_tokens_match_the_oracle(pair):
+    model, lm = pair
+    prompt, response = "Solve: ", RESPONSES[1]
+    ids, steps = lm.encode(response), oracle.step_tokens(lm.tokenizer, response)
+    expected = expected_for(model, lm, prompt, ids, steps)
+
+    def cosine(H):
+        return (1 - torch.cosine_similarity(H[:-1], H[1:], dim=-1)).mean(1).sum()
+
+    traces = pd.DataFrame([{"prompt": prompt, "response": response}])
+    result = sare.measure(lm, traces, energies={"cosine": cosine}, tokens=True)
+    assert "".join(result.tokens["token"]) == response
+    np.testing.assert_allclose(result.tokens["logprob"], expected["logprobs"], rtol=1e-4, atol=1e-5)
+    assert -result.tokens["entropy"].mean() == pytest.approx(expected["scores"]["neg_entropy"], rel=1e-4)
+    for (_, step), tokens in zip(result.steps.iterrows(), steps, strict=True):
+        layers = np.array(expected["layers"][1:])[:, tokens]
+        unit = layers / np.linalg.norm(layers, axis=2, keepdims=True)
+        wanted = oracle.outlier_measures(layers) | {
+            "cosine": (1 - (unit[:-1] * unit[1:]).sum(2)).mean(1).sum()
+        }
+        assert step[list(wanted)].to_dict() == pytest.approx(wanted, rel=1e-4)
+        shares = result.tokens.loc[result.tokens["step"] == step["step"], "energy_share"]
+        np.testing.assert_allclose(shares, oracle.token_shares(layers), rtol=1e-4)
+        assert shares.sum() == pytest.approx(step["energy"], rel=1e-5)
+
+
+def test_smollm3_leaves_rope_out_of_the_layers_that_have_none():
+    """The same weights with RoPE everywhere differ, so the comparison with the oracle does test this."""
+    traces = pd.DataFrame([{"prompt": "Solve: ", "response": RESPONSES[1]}])
+    models = [tiny.model("smollm3"), tiny.model("smollm3", no_rope_layers=[1] * 4)]
+    assert models[0].config.no_rope_layers == [1, 0, 1, 0]
+    some, every = (sare.measure(sare.load_model(each, tiny.tokenizer()), traces).steps for each in models)
+    assert (some["energy"] / every["energy"] - 1).abs().min() > 1e-3
 
 
 def test_measuring_while_decoding_matches_the_oracle(pair, tmp_path, monkeypatch):

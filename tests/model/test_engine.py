@@ -1,5 +1,4 @@
 import logging
-from collections import deque
 
 import numpy as np
 import pandas as pd
@@ -10,8 +9,7 @@ from transformers import TemperatureLogitsWarper, TopPLogitsWarper
 
 import sare_utils as sare
 from sare_utils.model import engine, hardware
-from sare_utils.model.engine import cpu, cuda, drafts, fast, slots
-from sare_utils.model.engine.jobs import Decoding, Request
+from sare_utils.model.engine import cpu, cuda, drafts, kv_cache
 from sare_utils.model.engine.layout import Chunk, lay_out
 from sare_utils.model.engine.sampling import Sampler, splitmix
 from tests.support import tiny
@@ -81,15 +79,15 @@ def test_guessing_ahead_never_changes_a_trace(lm, monkeypatch, quality):
 
 
 def test_a_guess_repeats_what_followed_last_time():
-    assert drafts.Drafter().guess([1, 2, 3, 4, 5, 6, 7, 1, 2, 3, 4], 3) == [5, 6, 7]
-    assert drafts.Drafter().guess([1, 2, 3, 4, 5, 6], 3) == []
+    assert drafts.Drafter().guess(np.array([1, 2, 3, 4, 5, 6, 7, 1, 2, 3, 4]), 3) == [5, 6, 7]
+    assert drafts.Drafter().guess(np.arange(6), 3) == []
 
 
 def test_prompts_longer_than_a_pass_and_a_cache_of_one_slot(lm, monkeypatch):
     expected = sample(lm)
     traces = sare.generate(lm, PROBLEMS, max_new_tokens=40, retries=0, prompt="Solve it. {question}")
     energies = sare.measure(lm, traces).steps["energy"]
-    monkeypatch.setattr(hardware, "appetite", lambda _: hardware.Appetite(4, 2, 5, 5, 1000))
+    monkeypatch.setattr(hardware, "batch_limits", lambda _: hardware.BatchLimits(4, 2, 5, 5, 1000, 7, 1000))
     assert sample(lm) == expected
     np.testing.assert_allclose(sare.measure(lm, traces).steps["energy"], energies, rtol=1e-4)
     monkeypatch.setattr(hardware, "cache_budget", lambda *_: 1)
@@ -97,25 +95,16 @@ def test_prompts_longer_than_a_pass_and_a_cache_of_one_slot(lm, monkeypatch):
 
 
 def test_running_out_of_memory_halves_the_batch_and_loses_nothing(lm, monkeypatch, caplog):
-    expected, forward, calls = sample(lm), slots.SlotCache.forward, iter(range(10**6))
+    expected, forward, calls = sample(lm), kv_cache.KVCache.forward, iter(range(10**6))
 
     def failing(*arguments, **options):
         if next(calls) in (20, 70):
             raise torch.OutOfMemoryError
         return forward(*arguments, **options)
 
-    monkeypatch.setattr(slots.SlotCache, "forward", failing)
+    monkeypatch.setattr(kv_cache.KVCache, "forward", failing)
     assert sample(lm) == expected
     assert caplog.text.count("half the batch") == 2
-
-
-def test_the_cache_stays_in_budget_and_does_not_grow_with_the_questions(lm):
-    job = Decoding(deque([Request(0, [1], 1, 0)]), Sampler(0, 1), frozenset(), print, keep_activations=True)
-    each = lm.cache_bytes + lm.state_bytes
-    assert fast.plan_cache(lm, [600] * 100, job, 10**12) == fast.plan_cache(lm, [600] * 10_000, job, 10**12)
-    assert fast.plan_cache(lm, [600] * 100, job, 30_000 * each) == (30_000, True)
-    cells, keeps = fast.plan_cache(lm, [8000] * 100, job, 9000 * each)
-    assert not keeps and 16_000 < cells <= 9000 * each / lm.cache_bytes
 
 
 @pytest.mark.parametrize("fault", ["wrong numbers", "an error"])

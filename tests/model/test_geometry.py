@@ -17,9 +17,9 @@ X, Y = torch.tensor([[1.0], [2.0], [3.0]]), torch.tensor([[1.0], [3.0], [2.0]])
 )
 def test_cka_neither_overflows_nor_cancels(change):
     assert cka(change(X), change(Y)) == pytest.approx(0.25)
-    states = torch.stack([torch.as_tensor(change(m)) for m in (X, Y)], dim=1)
-    moments = geometry.layer_moments(states, torch.arange(2))
-    assert geometry.cka_from_moments(moments[None], torch.tensor([3]))[0].item() == pytest.approx(0.25)
+    states, sizes = torch.stack([torch.as_tensor(change(m)) for m in (X, Y)]).float(), torch.tensor([3])
+    totals = geometry.moments(states[None], sizes).totals
+    assert geometry.cka_from_moments(totals, sizes)[0].item() == pytest.approx(0.25)
 
 
 def test_kornbliths_values():
@@ -50,14 +50,6 @@ def test_cka_matches_ckatorch_and_leaves_its_input_alone(seed, tokens, width, de
 def test_undefined_cka_is_an_error(x, y, debiased, cause):
     with pytest.raises(SareError, match=cause):
         cka(x, y, debiased)
-
-
-def test_a_long_step_gives_the_same_in_batches_of_layers(monkeypatch):
-    states, layers = torch.randn(20, 7, 8, generator=torch.manual_seed(0)), torch.arange(7)
-    whole = geometry.layer_moments(states, layers)
-    for cells in (1, 1600):
-        monkeypatch.setattr(geometry, "_CELLS", cells)
-        torch.testing.assert_close(geometry.layer_moments(states, layers), whole, rtol=1e-5, atol=0)
 
 
 def test_chain_of_embedding():

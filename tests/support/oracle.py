@@ -56,3 +56,25 @@ def measure(model, prompt_ids, response_ids, steps, projection):
         "logprobs": chosen,
         "layers": [embedding, *layers],
     }
+
+
+def energy(layers):
+    """Eq. 4, of one step's (L, tokens, d) states."""
+    return sum(1 - cka(layers[i], layers[i + 1]) for i in range(len(layers) - 1))
+
+
+def outlier_measures(layers):
+    norms = np.linalg.norm(layers, axis=2)
+    ratios = norms / np.median(norms, axis=1, keepdims=True)
+    return {
+        "norm_ratio": ratios.max(),
+        "energy_trimmed": energy(layers[:, (ratios <= 6).all(0)]),
+        "energy_unit": energy(layers / norms[:, :, None]),
+    }
+
+
+def token_shares(layers):
+    n = layers.shape[1]
+    centring = np.eye(n) - np.ones((n, n)) / n
+    grams = [centring @ h @ h.T @ centring for h in layers]
+    return (np.diff([gram / np.linalg.norm(gram) for gram in grams], axis=0) ** 2).sum((0, 2)) / 2

@@ -75,6 +75,7 @@ def config(name, **changes):
         )
     particular = {
         "mistral": {"sliding_window": WINDOW},
+        "smollm3": {"no_rope_layer_interval": 2},
         "qwen3": {"head_dim": 16},
         "gemma2": {"head_dim": 16, "sliding_window": WINDOW, "final_logit_softcapping": 3.0},
         "lfm2": {"layer_types": ["conv", "full_attention"] * 2},

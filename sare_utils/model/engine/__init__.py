@@ -9,7 +9,7 @@ import torch
 
 from sare_utils.errors import SareError
 from sare_utils.model import hardware
-from sare_utils.model.engine import fast, stock
+from sare_utils.model.engine import decoding, reading, stock
 from sare_utils.model.engine.jobs import Activations, Decoding, Request, Transcript
 from sare_utils.model.engine.sampling import Sampler
 from sare_utils.model.language_model import LanguageModel
@@ -22,12 +22,12 @@ _HALVINGS = 6
 def decode(lm: LanguageModel, job: Decoding) -> None:
     """Complete every request in the job's queue, and the retries that join it."""
     requests, longest_fast = list(job.queue), _longest_fast(lm)
-    for engine, wanted in ((fast, True), (stock, False)):
+    for work, wanted in ((decoding.decode, True), (stock.decode, False)):
         job.queue.clear()
         job.queue.extend(each for each in requests if (each.length <= longest_fast) == wanted)
         budget = hardware.cache_budget(lm.device, lm.n_parameters * lm.dtype.itemsize, not job.batch_size)
         for halvings in range(_HALVINGS + 1):
-            if not job.queue or _fits(halvings, engine.decode, lm, job, budget >> halvings):
+            if not job.queue or _fits(halvings, work, lm, job, budget >> halvings):
                 break
 
 
@@ -39,17 +39,17 @@ def read(
     batch_size: int | None = None,
 ) -> None:
     """Hand each transcript's activations to `on_read`, in no promised order."""
-    longest_fast, tokens = _longest_fast(lm), hardware.appetite(lm.device).read_tokens
+    longest_fast, tokens = _longest_fast(lm), hardware.batch_limits(lm.device).read_tokens
     done = set()
 
     def note(transcript: Transcript, activations: Activations) -> None:
         on_read(transcript, activations)
         done.add(transcript.row)
 
-    for engine, wanted in ((fast, True), (stock, False)):
+    for work, wanted in ((reading.read, True), (stock.read, False)):
         for halvings in range(_HALVINGS + 1):
             left = [t for t in transcripts if (t.length <= longest_fast) == wanted and t.row not in done]
-            if not left or _fits(halvings, engine.read, lm, left, note, batch_size, tokens >> halvings):
+            if not left or _fits(halvings, work, lm, left, note, batch_size, tokens >> halvings):
                 break
 
 
@@ -94,7 +94,7 @@ def _self_check(lm: LanguageModel) -> str | None:
     results: list[tuple[Transcript, Activations]] = []
 
     def keep(transcript: Transcript, activations: Activations) -> None:
-        results.append((transcript, Activations(activations.states.clone(), activations.confidence.clone())))
+        results.append((transcript, activations))
 
     def keep_decoded(request: Request, response: list[int], activations: Activations | None) -> None:
         assert activations is not None
@@ -102,16 +102,16 @@ def _self_check(lm: LanguageModel) -> str | None:
 
     requests = deque([Request(0, words, 3, 0), Request(1, words[:4] + words[-3:], 4, 1)])
     job = Decoding(requests, Sampler(0, 1), frozenset(), keep_decoded, keep_activations=True)
-    fast.decode(lm, job, hardware.GB)
+    decoding.decode(lm, job, hardware.GB)
     transcripts = [transcript for transcript, _ in results]
-    fast.read(lm, transcripts, keep, None, 64)
+    reading.read(lm, transcripts, keep, None, 64)
     expected: dict[int, Activations] = {}
     stock.read(lm, transcripts, lambda each, activations: expected.update({each.row: activations}), None, 64)
 
     tolerance = 1e-3 if lm.dtype == torch.float32 else 0.1
     for transcript, found in results:
         for ours, theirs in zip(found, expected[transcript.row], strict=True):
-            gap = (ours.float() - theirs.float()).norm(dim=-1) / theirs.float().norm(dim=-1)
+            gap = (ours.float().cpu() - theirs.float().cpu()).norm(dim=-1) / theirs.float().cpu().norm(dim=-1)
             if not gap.mean(0).max() < tolerance:
                 return f"the fast path's self-check differed from the stock model by {gap.max():.1%}"
     return None

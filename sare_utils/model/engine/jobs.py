@@ -37,9 +37,11 @@ class Transcript(NamedTuple):
 
 
 class Activations(NamedTuple):
-    """What the model computed over a response. It may view the engine's memory: use it at once."""
+    """What the model computed over a response."""
 
-    states: Tensor  # (tokens, L + 2, d): the embedding, each block's output, and the final norm's
+    # (tokens, L + 2, d): the embedding, each block's output, and the final norm's. It lacks the first
+    # tokens if `Decoding.on_partial` took them.
+    states: Tensor
     confidence: Tensor  # (tokens, 4): confidence.SIGNALS
 
 
@@ -53,4 +55,7 @@ class Decoding:
     on_finish: Callable[[Request, list[int], Activations | None], None]  # no stop token is among the ids
     on_tokens: Callable[[int], None] = lambda count: None
     batch_size: int | None = None
-    keep_activations: bool = False  # hand them over where that is cheaper than a second pass
+    keep_activations: bool = False  # hand them over, unless memory ran short
+    # Called when memory for hidden states runs short, with the response so far, how many tokens' states
+    # were taken before, and a function that takes those up to a given token.
+    on_partial: Callable[[Request, list[int], int, Callable[[int], Tensor]], None] = lambda *_: None

@@ -14,7 +14,7 @@ from sare_utils.model.language_model import LanguageModel
 
 def decode(lm: LanguageModel, job: Decoding, budget: int) -> None:
     """Empty the job's queue. If this raises, the unfinished requests are back in it."""
-    widest = job.batch_size or hardware.appetite(lm.device).rows // 4
+    widest = job.batch_size or hardware.batch_limits(lm.device).rows // 4
     while job.queue:
         batch = [job.queue[0]]
         for request in list(job.queue)[1:widest]:

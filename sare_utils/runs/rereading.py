@@ -1,0 +1,97 @@
+"""Read a stored run's traces again, to add what was not measured when they were written."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from sare_utils.columns import OUTLIER_COLUMNS, Row
+from sare_utils.errors import SareError
+from sare_utils.inputs import hub
+from sare_utils.model.energies import EnergyFunction, checked_functions
+from sare_utils.model.language_model import LanguageModel
+from sare_utils.model.loading import load_model
+from sare_utils.model.measurement import read_traces
+from sare_utils.model.meter import Meter, token_table
+from sare_utils.settings import Settings
+from sare_utils.store.folder import RunFolder
+from sare_utils.store.run import Run, read_steps
+
+
+def add_energies(
+    run: Run,
+    energies: Mapping[str, EnergyFunction] | None = None,
+    *,
+    lm: LanguageModel | None = None,
+    device: str | None = None,
+    batch_size: int | None = None,
+) -> Run:
+    """Add columns to a stored run's steps, in one reading pass, and give the run with them.
+
+    `energies` names the columns, each a function from one step's hidden states, a float32 tensor of
+    (layers, tokens, width), to a number. One that the run has is computed afresh. Any of our own energies
+    that the run lacks are added too, and so is its table of tokens. `lm` is the run's model, if it is
+    loaded already. Otherwise it is loaded on `device`. `batch_size` is the most traces at once.
+    """
+    functions, made, folder = checked_functions(energies), run.manifest["generation"], RunFolder(run.path)
+    traces = run.traces[run.traces["n_steps"] > 0]
+    if not functions and set(OUTLIER_COLUMNS) <= set(run.steps):
+        traces = traces[~traces["id"].isin(folder.ids("tokens"))]
+    if traces.empty:
+        return run
+    if "prompt" not in traces:
+        raise SareError(
+            f"{run.path} is a shared copy, with no questions. Copy it to "
+            f"OUT/runs/{run.path.parent.name}, and restore them with "
+            f"ensure_run({run.model!r}, {run.dataset!r}, OUT)."
+        )
+    if hub.folder_revision(run.model) not in (None, made["revision"]):
+        raise SareError(f"The files in {run.model} have changed since this run was made.")
+    if lm is None:
+        lm = load_model(run.model, dtype=made["dtype"], device=device, revision=made["revision"])
+    elif (lm.name, lm.revision or made["revision"], lm.dtype_name) != (*run.checkpoint, made["dtype"]):
+        raise SareError(f"This run was measured by {run.model} in {made['dtype']}, and not by {lm}.")
+    settings = Settings(**run.manifest["measurement"], batch_size=batch_size)
+    with folder.writing():
+        read_again(lm, folder, traces.to_dict("records"), settings, functions)
+    return replace(run, steps=read_steps(folder, run.traces))
+
+
+def read_again(
+    lm: LanguageModel,
+    folder: RunFolder,
+    traces: Sequence[Row],
+    settings: Settings,
+    functions: Mapping[str, EnergyFunction] | None = None,
+) -> None:
+    """The steps keep their bounds and their numbers, and gain what they lack. The caller holds the lock."""
+    if not traces:
+        return
+    stored: dict[str, list[Row]] = {}
+    for step in folder.rows("steps"):
+        # Arrays come back as lists of doubles, which would widen their columns.
+        kept = {
+            name: np.array(v, np.float32) if isinstance(v, list) else v
+            for name, v in step.items()
+            if v is not None
+        }
+        stored.setdefault(step["id"], []).append(kept)
+    meter = Meter(lm, functions)
+
+    def save() -> None:
+        _, steps, pooled, tokens = meter.take()
+        steps = [step | stored[step["id"]][step["step"] - 1] | _own(step, functions or {}) for step in steps]
+        tables = {"steps": steps, "pooled": pooled, "tokens": token_table(tokens)}
+        folder.append(tables, kind="update")
+
+    inputs = [
+        {name: trace.get(name) for name in ("id", "prompt", "response", "token_ids")}
+        | {"stored_steps": [(step["start"], step["end"]) for step in stored.get(trace["id"], [])]}
+        for trace in traces
+    ]
+    read_traces(lm, inputs, settings, meter, lambda: save() if meter.is_full else None)
+    save()
+
+
+def _own(step: Row, functions: Mapping[str, EnergyFunction]) -> Row:
+    return {name: step[name] for name in functions}
