@@ -9,6 +9,7 @@ from transformers.utils import logging as transformers_logging
 
 from sare_utils.errors import SareError
 from sare_utils.inputs import hub
+from sare_utils.inputs.problems import digest
 from sare_utils.model import hardware
 from sare_utils.model.language_model import LanguageModel, copy_sharing_weights
 from sare_utils.settings import dtype_name
@@ -96,6 +97,17 @@ def _wrap(model: Any, tokenizer: Any, dtype: Any, device: str | None) -> Languag
             f"The model is loaded as {model.dtype} on {model.device}, and is never cast or moved. "
             "Leave out dtype and device, or load it as you want it."
         )
-    return LanguageModel(
-        copy_sharing_weights(model), tokenizer, model.name_or_path or type(model).__name__, None
-    )
+    name = model.name_or_path or type(model).__name__
+    return LanguageModel(copy_sharing_weights(model), tokenizer, name, _fingerprint(model))
+
+
+def _fingerprint(model: Any) -> str:
+    """Stands for a revision, so that a model edited in memory never reuses another's stored run."""
+    weights = [each.detach().flatten().view(torch.uint8) for each in model.parameters() if not each.is_meta]
+    # Whole numbers add up exactly, in any order and on any device.
+    words = [
+        each.view(torch.int64) if len(each) % 8 == each.storage_offset() % 8 == 0 else each
+        for each in weights
+    ]
+    sums = [int(each.sum()) for each in words]
+    return digest([model.config.to_json_string(), sums])

@@ -1,28 +1,24 @@
 """Find the folder of a model's run on a sample, and add what it lacks."""
 
-import gc
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from sare_utils.errors import InUse
 from sare_utils.inputs import hub
 from sare_utils.inputs.problems import digest
 from sare_utils.progress import report_gaps
 from sare_utils.runs.identity import Sample, Stored, find_stored, model_folder
+from sare_utils.runs.model_source import ModelSource
 from sare_utils.settings import Settings
 from sare_utils.store.folder import RunFolder
 from sare_utils.store.manifest import FORMAT, Manifest, is_scored, read_manifest
 from sare_utils.store.run import Run, load_run, plain_name
 from sare_utils.store.shards import open_shard, take_up_shards
 
-if TYPE_CHECKING:
-    from sare_utils.model.language_model import LanguageModel
-
 log = logging.getLogger(__name__)
-Loader = Callable[[str | None, str | None], "LanguageModel"]
 
 
 class Cell(NamedTuple):
@@ -30,16 +26,15 @@ class Cell(NamedTuple):
     sample: Sample
 
 
-def ensure_all(names: list[str], samples: list[Sample], out: Path, settings: Settings) -> list[Run]:
+def ensure_all(models: list[ModelSource], samples: list[Sample], out: Path, settings: Settings) -> list[Run]:
     root, runs = out / "runs", []
     # Whatever is wrong with the last model should not show after hours spent on the first.
-    for name in names:
-        if not all(find_stored(root, name, sample, settings) for sample in samples):
-            hub.local_copy(name)
-    for name in names:
-        load = _loader(name, settings.device)
+    for model in models:
+        if not model.given and not all(find_stored(root, model, sample, settings) for sample in samples):
+            hub.local_copy(model.name)
+    for model in models:
         for sample in samples:
-            path = _ensure(root, name, sample, settings, load)
+            path = _ensure(root, model, sample, settings)
             size = sample.rows["problem_id"].nunique() if sample.kinds else len(sample.rows)
             runs.append(load_run(path, size, settings.samples))
             report_gaps(runs[-1].traces[["id", "unmeasured", "undefined_steps"]].to_dict("records"))
@@ -48,14 +43,15 @@ def ensure_all(names: list[str], samples: list[Sample], out: Path, settings: Set
             from sare_utils.beyond.study import ensure_study
 
             for run in runs[-len(samples) :]:
-                ensure_deep_thinking(run, settings.study, load)
-            ensure_study(runs[-len(samples)], settings.study, load)
+                ensure_deep_thinking(run, settings.study, model.load)
+            ensure_study(runs[-len(samples)], settings.study, model.load)
+        model.release()
     return runs
 
 
 def lacking(out: Path, name: str, sample: Sample, settings: Settings) -> Sample:
     """The part of the sample that is not stored. No model is loaded."""
-    for stored in find_stored(out / "runs", name, sample, settings):
+    for stored in find_stored(out / "runs", ModelSource(name), sample, settings):
         if stored.has_step_mode:
             with (folder := RunFolder(stored.path)).writing():
                 return sample._replace(rows=sample.rows[~sample.rows["id"].isin(_settled(folder, sample))])
@@ -65,50 +61,36 @@ def lacking(out: Path, name: str, sample: Sample, settings: Settings) -> Sample:
 def fill_shards(out: Path, shard: str, cells: list[Cell], settings: Settings) -> None:
     """One job's work. Each cell's goes to a shard, so that many jobs can serve one run."""
     for name, own in groupby(cells, key=lambda cell: cell.model):
-        load = _loader(name, settings.device)
+        model = ModelSource(name, settings.device)
         for _, sample in own:
-            _ensure(out / "runs", name, sample, settings, load, shard)
-
-
-def _loader(name: str, device: str | None) -> Loader:
-    """Loads the model at a dtype and revision, on first need, and holds one copy at a time."""
-    held: list[LanguageModel] = []
-
-    def load(dtype: str | None, revision: str | None) -> "LanguageModel":
-        if not held or dtype not in (None, held[0].dtype_name) or revision not in (None, held[0].revision):
-            log.info("Loading %s", name)
-            from sare_utils.model.loading import load_model
-
-            held.clear()
-            gc.collect()
-            held.append(load_model(name, dtype=dtype, device=device, revision=revision))
-        return held[0]
-
-    return load
+            _ensure(out / "runs", model, sample, settings, shard)
+        model.release()
 
 
 def _ensure(
-    root: Path, name: str, sample: Sample, settings: Settings, load: Loader, shard: str | None = None
+    root: Path, model: ModelSource, sample: Sample, settings: Settings, shard: str | None = None
 ) -> Path:
     """The folder of the run, to which, or to whose shard, what it lacked has been added."""
-    stored = find_stored(root, name, sample, settings)
+    stored = find_stored(root, model, sample, settings)
     if stored and stored[0].has_step_mode and not shard and _is_complete(RunFolder(stored[0].path), sample):
         return stored[0].path
     begun = stored[0].manifest["generation"] if stored else {}
-    lm = load(begun.get("dtype", settings.dtype), begun.get("revision"))
+    lm = model.load(begun.get("dtype", settings.dtype), begun.get("revision"))
     from sare_utils.runs.recording import Recorder, require_same_prompts
 
     suited = sample.suit(settings, lm.thinking)
-    generation = {"model": name, "revision": lm.revision, "dtype": lm.dtype_name} | sample.identity(suited)
+    generation = {"model": model.name, "revision": lm.revision, "dtype": lm.dtype_name} | sample.identity(
+        suited
+    )
     measurement = {"steps": suited.steps}
     manifest = Manifest(format=FORMAT, generation=generation, measurement=measurement, thinking=lm.thinking)
-    same_traces = find_stored(root, name, sample, settings, lm.thinking)
+    same_traces = find_stored(root, model, sample, settings, lm.thinking)
     same_traces = [each for each in same_traces if each.manifest["generation"] == generation]
     if same_traces and same_traces[0].has_step_mode:
         path = same_traces[0].path
     else:
         stamp = digest({"generation": generation, "measurement": measurement})[:8]
-        path = model_folder(root, name) / f"{plain_name(sample.source['dataset'])}-{stamp}"
+        path = model_folder(root, model.name) / f"{plain_name(sample.source['dataset'])}-{stamp}"
     for each in same_traces:
         require_same_prompts(lm, each, sample, suited)
 

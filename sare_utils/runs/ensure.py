@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sare_utils.inputs import hub
 from sare_utils.inputs.problems import digest, in_seeded_order, read_dataset
 from sare_utils.inputs.traces import load_traces
 from sare_utils.locations import output_dir
 from sare_utils.runs.completing import ensure_all
 from sare_utils.runs.identity import Sample
 from sare_utils.runs.jobs import fill_by_jobs
+from sare_utils.runs.model_source import Model, ModelSource
 from sare_utils.settings import (
     BUILTIN_N,
     DEFAULT_DATASET,
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 def ensure_run(
-    model: str | Path = DEFAULT_MODEL,
+    model: Model = DEFAULT_MODEL,
     dataset: str = DEFAULT_DATASET,
     out: str | Path | None = None,
     **settings: Any,
@@ -42,20 +42,21 @@ def ensure_run(
 
 
 def ensure_runs(
-    models: Sequence[str | Path], datasets: Sequence[str], out: str | Path | None = None, **settings: Any
+    models: Sequence[Model], datasets: Sequence[str], out: str | Path | None = None, **settings: Any
 ) -> list[Run]:
     """A run for each model on each dataset. A model is loaded only if one of its runs lacks something."""
     chosen = checked_settings(settings)
-    names = list(dict.fromkeys(map(hub.model_name, models)))
+    given = [ModelSource(model, chosen.device) for model in models]
+    sources = list({(each.name, each.revision, each.dtype): each for each in given}.values())
     samples = [_problems(str(dataset), chosen) for dataset in dict.fromkeys(datasets)]
     if chosen.jobs or chosen.slurm is not None:
-        fill_by_jobs(names, samples, output_dir(out), chosen)
-    return ensure_all(names, samples, output_dir(out), chosen)
+        fill_by_jobs(sources, samples, output_dir(out), chosen)
+    return ensure_all(sources, samples, output_dir(out), chosen)
 
 
 def score(
     file: str | Path,
-    model: str | Path,
+    model: Model,
     out: str | Path | None = None,
     *,
     requests: str | Path | None = None,
@@ -67,20 +68,21 @@ def score(
     `requests` is a batch job's input file. A `detector`, or its file, gives each trace a `p_wrong`.
     `settings` are those of `Settings` that do not concern generating.
     """
-    chosen, name = checked_settings(settings, SCORING), hub.model_name(model)
+    chosen = checked_settings(settings, SCORING)
+    reader = ModelSource(model, chosen.device)
     if isinstance(detector, str | Path):
         from sare_utils.beyond.detector import load_detector
 
         detector = load_detector(detector)
     if detector:
-        detector.require_made_for(name, hub.folder_revision(name), chosen.steps)
+        detector.require_made_for(reader.name, reader.revision, chosen.steps)
     traces = load_traces(file, requests, chosen.columns, chosen.kind)
     source = {
         "dataset": Path(file).name,
         "traces_digest": digest([digest(row) for row in traces.to_numpy().tolist()]),
     }
     sample = Sample(in_seeded_order(traces, chosen.seed).iloc[: chosen.n], source)
-    (run,) = ensure_all([name], [sample], output_dir(out), chosen)
+    (run,) = ensure_all([reader], [sample], output_dir(out), chosen)
     if run.authorship:
         log.warning(run.authorship)
     if detector:

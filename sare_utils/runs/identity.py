@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from sare_utils.inputs import hub
 from sare_utils.inputs.problems import digest
+from sare_utils.runs.model_source import ModelSource
 from sare_utils.settings import DECODING, NO_THINKING, Settings, Thinking
 from sare_utils.store.manifest import Manifest, read_manifest
 from sare_utils.store.run import plain_name
@@ -43,20 +43,20 @@ def model_folder(root: Path, name: str) -> Path:
 
 
 def find_stored(
-    root: Path, name: str, sample: Sample, settings: Settings, thinking: Thinking | None = None
+    root: Path, model: ModelSource, sample: Sample, settings: Settings, thinking: Thinking | None = None
 ) -> list[Stored]:
     """The runs with the traces asked for, those with the same step mode first.
 
     Without `thinking`, each run's manifest says what the chat template does, so that no model is loaded.
     """
-    optional = {"dtype": settings.dtype, "revision": hub.folder_revision(name)}
-    model = {"model": name} | {key: value for key, value in optional.items() if value}
+    optional = {"dtype": settings.dtype or model.dtype, "revision": model.revision}
+    weights = {"model": model.name} | {key: value for key, value in optional.items() if value}
     found = []
     for file in sorted(
-        model_folder(root, name).glob(f"{plain_name(sample.source['dataset'])}-*/manifest.json")
+        model_folder(root, model.name).glob(f"{plain_name(sample.source['dataset'])}-*/manifest.json")
     ):
         manifest = read_manifest(file.parent)
         suited = sample.suit(settings, thinking or manifest.get("thinking", NO_THINKING))
-        if manifest["generation"] | model | sample.identity(suited) == manifest["generation"]:
+        if manifest["generation"] | weights | sample.identity(suited) == manifest["generation"]:
             found.append(Stored(file.parent, manifest, manifest["measurement"]["steps"] == suited.steps))
     return sorted(found, key=lambda stored: not stored.has_step_mode)

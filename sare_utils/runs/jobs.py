@@ -11,11 +11,15 @@ from sare_utils.inputs import hub
 from sare_utils.runs import launching
 from sare_utils.runs.completing import Cell, ensure_all, fill_shards, lacking
 from sare_utils.runs.identity import Sample
+from sare_utils.runs.model_source import ModelSource
 from sare_utils.settings import Settings
 
 
-def fill_by_jobs(names: list[str], samples: list[Sample], out: Path, settings: Settings) -> None:
+def fill_by_jobs(models: list[ModelSource], samples: list[Sample], out: Path, settings: Settings) -> None:
     """Afterwards, `ensure_all` finds nothing left to compute."""
+    if any(model.given for model in models):
+        raise SareError("Each job loads the model itself, so give its Hub id or its folder.")
+    names = [model.name for model in models]
 
     def cells() -> list[Cell]:
         """This also takes up what earlier jobs saved."""
@@ -34,7 +38,7 @@ def fill_by_jobs(names: list[str], samples: list[Sample], out: Path, settings: S
                 + "\n".join(faults or ["The jobs' machines chose different dtypes: set one with --dtype."])
             )
     if settings.study:
-        study = partial(ensure_all, names, samples, out, settings)
+        study = partial(ensure_all, models, samples, out, settings)
         if faults := launching.run_jobs([study], launching.environments(settings, 1), settings, out):
             raise SareError(f"The runs are complete, but not their study. {faults[0]}")
 

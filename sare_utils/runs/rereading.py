@@ -7,12 +7,11 @@ import numpy as np
 
 from sare_utils.columns import OUTLIER_COLUMNS, Row
 from sare_utils.errors import SareError
-from sare_utils.inputs import hub
 from sare_utils.model.energies import EnergyFunction, checked_functions
 from sare_utils.model.language_model import LanguageModel
-from sare_utils.model.loading import load_model
 from sare_utils.model.measurement import read_traces
 from sare_utils.model.meter import Meter, token_table
+from sare_utils.runs.model_source import ModelSource
 from sare_utils.settings import Settings
 from sare_utils.store.folder import RunFolder
 from sare_utils.store.run import Run, read_steps
@@ -45,12 +44,12 @@ def add_energies(
             f"OUT/runs/{run.path.parent.name}, and restore them with "
             f"ensure_run({run.model!r}, {run.dataset!r}, OUT)."
         )
-    if hub.folder_revision(run.model) not in (None, made["revision"]):
-        raise SareError(f"The files in {run.model} have changed since this run was made.")
-    if lm is None:
-        lm = load_model(run.model, dtype=made["dtype"], device=device, revision=made["revision"])
-    elif (lm.name, lm.revision or made["revision"], lm.dtype_name) != (*run.checkpoint, made["dtype"]):
-        raise SareError(f"This run was measured by {run.model} in {made['dtype']}, and not by {lm}.")
+    source = ModelSource(lm or run.model, device)
+    if source.revision not in (None, made["revision"]) or source.name != run.model:
+        raise SareError(
+            f"{source.name} is not the model that measured this run, or its weights have changed."
+        )
+    lm = source.load(made["dtype"], made["revision"])
     settings = Settings(**run.manifest["measurement"], batch_size=batch_size)
     with folder.writing():
         read_again(lm, folder, traces.to_dict("records"), settings, functions)

@@ -200,14 +200,11 @@ def test_smollm3_leaves_rope_out_of_the_layers_that_have_none():
     assert (some["energy"] / every["energy"] - 1).abs().min() > 1e-3
 
 
-def test_measuring_while_decoding_matches_the_oracle(pair, tmp_path, monkeypatch):
+def test_measuring_while_decoding_matches_the_oracle(pair, tmp_path):
     model, lm = pair
-    lm.revision = "test"
-    monkeypatch.setattr("sare_utils.model.loading.load_model", lambda *_, **__: lm)
-    monkeypatch.setattr("sare_utils.inputs.hub.local_copy", lambda *_: None)
     pd.DataFrame({"question": QUESTIONS, "answer": 1}).to_csv(tmp_path / "q.csv")
     settings = {"max_new_tokens": 14, "retries": 1, "prompt": "Solve: {question}", "steps": "paragraphs"}
-    run = sare.ensure_run("owner/model", str(tmp_path / "q.csv"), tmp_path, batch_size=3, **settings)
+    run = sare.ensure_run(lm, str(tmp_path / "q.csv"), tmp_path, batch_size=3, **settings)
     whole = run.traces.query("n_steps == 1 and unassigned_tokens == 0 and n_tokens > 3")
     assert len(whole) >= 2
     for _, trace in whole.iterrows():
