@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from sare_utils.model import hardware
+from sare_utils.model.measurement import split_response
 
 
 def now():
@@ -32,11 +33,26 @@ def matrix_rate(device, dtype):
 
 
 def limit_seconds(model, unshared_tokens, response_tokens):
-    """Two passes of the matrix products alone. Only a response's tokens need logits."""
+    """One pass of the matrix products alone. Only a response's tokens need logits."""
     blocks = sum(m.weight.numel() for m in model.get_decoder().modules() if isinstance(m, torch.nn.Linear))
     head = model.get_output_embeddings().weight.numel()
     one_pass = 2 * (blocks * unshared_tokens + head * response_tokens)
-    return 2 * one_pass / matrix_rate(model.device, model.dtype)
+    return one_pass / matrix_rate(model.device, model.dtype)
+
+
+def tokens_and_steps(lm, traces):
+    """Each trace as stock takes it: the prompt's ids, the response's, and each step's indices."""
+    found = []
+    for row in traces.itertuples():
+        ids, mode = row.token_ids.tolist(), row.step_mode
+        spans = split_response(lm, ids, mode).alignment.spans
+        steps = [list(range(span.first_token, span.end_token)) for span in spans if span.n_tokens > 1]
+        found.append((lm.encode_prompt(row.prompt), ids, steps or [[0, 0]]))
+    return found
+
+
+def print_table(rows):
+    print(pd.DataFrame(rows).to_string(index=False, na_rep="", float_format="{:.2f}".format), flush=True)
 
 
 def report(name, rows, facts, out):
@@ -47,7 +63,7 @@ def report(name, rows, facts, out):
         "transformers": transformers.__version__,
     }
     print("\n".join(f"{key}: {value}" for key, value in facts.items()))
-    print(pd.DataFrame(rows).to_string(index=False, na_rep="", float_format="{:.2f}".format))
+    print_table(rows)
     file = Path(out) / f"{name}.json"
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(json.dumps(facts | {"rows": rows}, indent=2) + "\n")

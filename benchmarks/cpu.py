@@ -11,9 +11,8 @@ from transformers import AutoModelForCausalLM
 
 import sare_utils as sare
 from benchmarks import stock
-from benchmarks.common import report, timed
+from benchmarks.common import report, timed, tokens_and_steps
 from sare_utils.inputs import hub
-from sare_utils.model.measurement import steps_of
 from sare_utils.settings import DEFAULT_MODEL
 
 
@@ -36,11 +35,7 @@ def main(arguments=None):
         ours, run = timed(lambda: sare.ensure_run(options.model, options.dataset, out, **settings))
 
     lm, written = sare.load_model(options.model, device="cpu"), run.traces.query("n_steps > 0")
-    traces = []
-    for row in written.itertuples():
-        spans = steps_of(lm, row.token_ids.tolist(), "auto")[1].spans
-        steps = [list(range(span.first_token, span.end_token)) for span in spans if span.n_tokens > 1]
-        traces.append((lm.encode_prompt(row.prompt), row.token_ids.tolist(), steps or [[0, 0]]))
+    traces = tokens_and_steps(lm, written)
     sare.measure(lm, written[:1])
     alone, _ = timed(sare.measure, lm, written[: options.measure_traces])
     dtype = lm.dtype

@@ -10,7 +10,7 @@ import transformers
 
 from benchmarks.common import limit_seconds, now, timed
 from sare_utils.model import geometry
-from sare_utils.model.engine.slots import common_start
+from sare_utils.model.engine.kv_cache import common_start
 from tests.support import oracle
 
 SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "top_k": 0, "pad_token_id": 0}

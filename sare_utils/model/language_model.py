@@ -52,7 +52,7 @@ class LanguageModel:
         self.n_layers: int = config.num_hidden_layers
         self.width: int = config.hidden_size
         self.vocabulary: int = config.vocab_size
-        heads = getattr(config, "num_attention_heads", 1)
+        self.n_heads = heads = getattr(config, "num_attention_heads", 1)
         self.n_kv_heads: int = getattr(config, "num_key_value_heads", None) or heads
         self.head_size: int = getattr(config, "head_dim", None) or self.width // heads
         self.cache_bytes = 2 * self.n_layers * self.n_kv_heads * self.head_size * self.dtype.itemsize
@@ -95,7 +95,10 @@ class LanguageModel:
             return "the model caps its attention logits"
         if getattr(model, "hf_quantizer", None) or len({p.device for p in model.parameters()}) > 1:
             return "the model is quantised or spread over devices"
-        kernels = {"cpu": (torch.float32, torch.bfloat16), "cuda": (torch.float16, torch.bfloat16)}
+        kernels = {
+            "cpu": [torch.float32, torch.bfloat16],
+            "cuda": [torch.float32, torch.bfloat16, torch.float16],
+        }
         if self.dtype not in kernels.get(self.device.type, ()):
             return f"the fast path has no kernel for {self.dtype_name} on {self.device.type}"
         return None

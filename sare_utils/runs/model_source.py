@@ -44,8 +44,8 @@ class ModelSource:
         del lm
         if self.given:
             raise SareError(
-                f"This needs {self.name} as {dtype} at revision {revision}, and a loaded model is never changed. "
-                "Give its Hub id or its folder instead."
+                f"This needs {self.name} as {dtype} at revision {revision}, and a loaded model is never "
+                "changed. Give its Hub id or its folder instead."
             )
         log.info("Loading %s", self.name)
         from sare_utils.model.loading import load_model

@@ -157,26 +157,15 @@ def test_a_containers_limit_bounds_free_memory(tmp_path):
     assert hardware._container_headroom(tmp_path) == 5000
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", ["llama", "phi3", "gemma3"])
-def test_a_gpu_takes_the_fast_path(name):
-    model = tiny.model(name, torch.bfloat16, initializer_range=0.02).cuda()
+@pytest.mark.parametrize("fault", ["ignores the window", "is one key off", "drops late keys"])
+def test_the_self_check_sees_faults_that_only_a_long_text_reaches(monkeypatch, fault):
+    attend = cpu.CpuAttention.__call__
+
+    def faulty(self, layer, query, key, value, scale, window):
+        wrong = {"ignores the window": None, "is one key off": window and window + 1}
+        return attend(self, layer, query, key, value, scale, wrong.get(fault, window or 2000))
+
+    model = tiny.model("mistral", sliding_window=1024)
     assert engine.engine_name(sare.load_model(model, tiny.tokenizer())) == "fast"
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_model_too_large_for_the_gpu_is_spread_and_gives_the_same_numbers(tiny_folder, monkeypatch):
-    def measured():
-        model = sare.load_model(tiny_folder, dtype="float32")
-        traces = sare.generate(model, PROBLEMS, max_new_tokens=24, retries=0)
-        return model, sare.measure(model, traces).steps
-
-    _, expected = measured()
-    free = hardware.free_memory
-    with monkeypatch.context() as small_card:
-        small_card.setattr(hardware, "cache_budget", lambda *_: hardware.GB)
-        small_card.setattr(hardware, "free_memory", lambda on: 600_000 if on.type == "cuda" else free(on))
-        spread, steps = measured()
-    assert set(spread.model.hf_device_map.values()) == {0, "cpu"}
-    assert steps["text"].equals(expected["text"])
-    np.testing.assert_allclose(steps["energy"], expected["energy"], rtol=1e-3)
+    monkeypatch.setattr(cpu.CpuAttention, "__call__", faulty)
+    assert "on a long text" in engine.engine_name(sare.load_model(model, tiny.tokenizer()))

@@ -3,10 +3,9 @@
 import torch
 
 
-def flash(
-    query, keys, values, query_starts, key_starts, key_counts, most_queries, most_keys, causal, scale, window
-):
+def flash(query, keys, values, ragged, scale, window):
     """Variable-length flash attention as documented: a causal mask aligns with the last key."""
+    query_starts, key_starts, key_counts, most_queries, most_keys, causal = ragged
     for table in (query_starts, key_starts, key_counts):
         assert table.dtype == torch.int32 and table.is_contiguous()
     assert len(query_starts) == len(key_starts) == len(key_counts) + 1

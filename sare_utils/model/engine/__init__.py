@@ -2,7 +2,6 @@
 
 import gc
 import logging
-from collections import deque
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,8 +9,8 @@ import torch
 from sare_utils.errors import SareError
 from sare_utils.model import hardware
 from sare_utils.model.engine import decoding, reading, stock
-from sare_utils.model.engine.jobs import Activations, Decoding, Request, Transcript
-from sare_utils.model.engine.sampling import Sampler
+from sare_utils.model.engine.jobs import Activations, Decoding, Transcript
+from sare_utils.model.engine.self_check import self_check
 from sare_utils.model.language_model import LanguageModel
 
 log = logging.getLogger(__name__)
@@ -78,40 +77,10 @@ def _longest_fast(lm: LanguageModel) -> int:
     if not lm.checked:
         if lm.why_stock is None:
             try:
-                lm.why_stock = _self_check(lm)
+                lm.why_stock = self_check(lm)
             except Exception as error:  # whatever this device or library version cannot do
                 lm.why_stock = f"the fast path's self-check raised {type(error).__name__}: {error}"
         lm.checked = True
         if lm.why_stock:
             log.warning("Using the slower, stock engine: %s.", lm.why_stock)
     return 0 if lm.why_stock else lm.batchable_length
-
-
-@torch.inference_mode()
-def _self_check(lm: LanguageModel) -> str | None:
-    """Decode and read two unequal prompts with a shared start, and compare with the stock model."""
-    words = lm.encode("Step 1: Add 2 and 3, which gives 5.\nStep 2: Double it. The answer is 10.")[:16]
-    results: list[tuple[Transcript, Activations]] = []
-
-    def keep(transcript: Transcript, activations: Activations) -> None:
-        results.append((transcript, activations))
-
-    def keep_decoded(request: Request, response: list[int], activations: Activations | None) -> None:
-        assert activations is not None
-        keep(Transcript(request.row, request.prompt, response), activations)
-
-    requests = deque([Request(0, words, 3, 0), Request(1, words[:4] + words[-3:], 4, 1)])
-    job = Decoding(requests, Sampler(0, 1), frozenset(), keep_decoded, keep_activations=True)
-    decoding.decode(lm, job, hardware.GB)
-    transcripts = [transcript for transcript, _ in results]
-    reading.read(lm, transcripts, keep, None, 64)
-    expected: dict[int, Activations] = {}
-    stock.read(lm, transcripts, lambda each, activations: expected.update({each.row: activations}), None, 64)
-
-    tolerance = 1e-3 if lm.dtype == torch.float32 else 0.1
-    for transcript, found in results:
-        for ours, theirs in zip(found, expected[transcript.row], strict=True):
-            gap = (ours.float().cpu() - theirs.float().cpu()).norm(dim=-1) / theirs.float().cpu().norm(dim=-1)
-            if not gap.mean(0).max() < tolerance:
-                return f"the fast path's self-check differed from the stock model by {gap.max():.1%}"
-    return None

@@ -1,4 +1,4 @@
-"""Attention over the slot cache on a GPU, and CUDA graphs that replay a whole pass."""
+"""Attention over the KV cache on a GPU, and CUDA graphs that replay a whole pass."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,25 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sare_utils.model.engine import cuda_kernels
+from sare_utils.model.engine.cuda_kernels import Ragged
 from sare_utils.model.engine.layout import Layout
 
 GRAPH_TOKENS = 2048  # above this, a pass hides the cost of launching its kernels
-
-
-def flash(
-    query: Tensor, keys: Tensor, values: Tensor, query_starts: Tensor, key_starts: Tensor,
-    key_counts: Tensor, most_queries: int, most_keys: int, causal: bool, scale: float, window: int | None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Variable-length flash attention: (tokens, heads, size) output and (heads, tokens) log-sum-exp.
-
-    This is the operator behind `varlen_attn`, which has no `seqused_k` in torch 2.11.
-    """
-    output, log_mass, *_ = torch.ops.aten._flash_attention_forward(
-        query, keys, values, query_starts, key_starts, most_queries, most_keys, 0.0, causal, False,
-        scale=scale, seqused_k=key_counts,
-        window_size_left=window - 1 if window else None, window_size_right=0 if window else None,
-    )  # fmt: skip
-    return output, log_mass
 
 
 def pack(layout: Layout, size: int | None = None, spare_cell: int = 0) -> Tensor:
@@ -52,19 +38,21 @@ def pack(layout: Layout, size: int | None = None, spare_cell: int = 0) -> Tensor
     return torch.from_numpy(table)
 
 
-class FlashAttention:
+class GpuAttention:
     """One pass's attention, read from a table of `pack`. It never waits for the device."""
 
     def __init__(
         self, keys: Tensor, values: Tensor, table: Tensor, counts: np.ndarray, prefix: int, longest: int
     ) -> None:
         self.keys, self.values, self.prefix, self.longest = keys, values, prefix, longest
+        self.kernel = cuda_kernels.best_kernel(keys.device, keys.dtype)
         self.ids, self.positions, self.cells, shares = table[:4, :-2].long()
         self.unshared = shares == 0
-        sequences, self.most_queries = len(counts), int(counts.max())
-        self.own = table[4, : sequences + 1], table[5, : sequences + 1], table[6, :sequences]
+        query_starts, key_starts, key_counts, bounds = table[4:]
+        n, most = len(counts), int(counts.max())
+        self.own = Ragged(query_starts[: n + 1], key_starts[: n + 1], key_counts[:n], most, longest, True)
         # All queries form one sequence against the prefix, which is then read once.
-        self.shared = table[7, :2].flip(0), table[7, 1:3], table[7, 2:3]
+        self.shared = Ragged(bounds[:2].flip(0), bounds[1:3], bounds[2:3], len(self.ids), prefix, False)
 
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
@@ -73,13 +61,14 @@ class FlashAttention:
         self.values[layer].index_copy_(1, self.cells, value[0])
         query = query[0].transpose(0, 1).contiguous()
         inputs = query, self.keys[layer].transpose(0, 1), self.values[layer].transpose(0, 1)
-        window = window if window and window < self.longest else None
-        own, own_mass = flash(*inputs, *self.own, self.most_queries, self.longest, True, scale, window)
+        own, own_mass = self.kernel(
+            *inputs, self.own, scale, window if window and window < self.longest else None
+        )
         if not self.prefix:
             return own[None]
-        seen, seen_mass = flash(*inputs, *self.shared, len(own), self.prefix, False, scale, None)
+        seen, seen_mass = self.kernel(*inputs, self.shared, scale, None)
         prefix_share = torch.sigmoid(seen_mass - own_mass).masked_fill_(self.unshared, 0).T[..., None]
-        return torch.lerp(own.float(), seen.float(), prefix_share).to(own.dtype)[None]
+        return torch.lerp(own, seen, prefix_share.to(own.dtype))[None]
 
 
 def graph_size(tokens: int) -> int:
@@ -95,6 +84,7 @@ class Graphs:
         self.device = device
         self.recorded: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
         self.memory: Any = None
+        self.stream: Any = None
 
     def run(self, forward: Callable[[Tensor], Tensor], table: Tensor) -> Tensor:
         size = table.shape[1]
@@ -106,11 +96,19 @@ class Graphs:
         return replay()
 
     def record(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        with torch.cuda.device(self.device):
-            forward()  # libraries set themselves up on first use, which cannot be recorded
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=self.memory):
+        graph, is_first = torch.cuda.CUDAGraph(), self.stream is None
+        self.stream = self.stream or torch.cuda.Stream(self.device)
+        torch.cuda.synchronize(self.device)
+        # `torch.cuda.graph` would also empty the allocator's cache, each time.
+        with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
+            if is_first:
+                forward()  # libraries set themselves up on first use, which cannot be recorded
+            graph.capture_begin(pool=self.memory)
+            try:
                 output = forward()
+            finally:
+                graph.capture_end()
+        torch.cuda.synchronize(self.device)
         self.memory = graph.pool()
 
         def replay() -> Tensor:

@@ -16,7 +16,7 @@ from sare_utils.model.language_model import LanguageModel
 Job = Request | Transcript
 
 
-def uses_flash(device: torch.device) -> bool:
+def is_gpu(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
@@ -82,7 +82,7 @@ class KVCache:
 
     def forward(self, layout: Layout) -> list[Tensor]:
         """Run a pass's tokens through the model, and give their L + 2 (tokens, d) hidden states."""
-        if uses_flash(self.lm.device):
+        if is_gpu(self.lm.device):
             return self._forward_on_gpu(cuda.pack(layout).to(self.lm.device), layout.counts)
         from sare_utils.model.engine.cpu import CpuAttention  # a GPU has no need of Numba
 
@@ -90,7 +90,7 @@ class KVCache:
         return self.lm.slot_forward(torch.from_numpy(layout.ids), torch.from_numpy(layout.positions), attend)
 
     def _forward_on_gpu(self, table: Tensor, counts: np.ndarray) -> list[Tensor]:
-        attend = cuda.FlashAttention(self.keys, self.values, table, counts, self.prefix, self.longest)
+        attend = cuda.GpuAttention(self.keys, self.values, table, counts, self.prefix, self.longest)
         return self.lm.slot_forward(attend.ids, attend.positions, attend)
 
     def decode(self, layout: Layout, pool: Tensor, places: np.ndarray) -> Tensor:
@@ -102,7 +102,7 @@ class KVCache:
             return states[-1]
 
         tokens = len(layout.ids)
-        if not uses_flash(self.lm.device) or tokens > cuda.GRAPH_TOKENS:
+        if not is_gpu(self.lm.device) or tokens > cuda.GRAPH_TOKENS:
             return hold(self.forward(layout), torch.from_numpy(places).to(pool.device))
         size = cuda.graph_size(tokens)
         padded_places = np.pad(places, (0, size + 2 - tokens), constant_values=len(pool) - 1)
