@@ -1,6 +1,7 @@
 """The right answers in a user's file: their kind, and the form that grading reads."""
 
 import re
+from collections import Counter
 from string import ascii_uppercase
 from typing import Any
 
@@ -8,19 +9,28 @@ from sare_utils.errors import SareError
 from sare_utils.inputs.column_roles import nested
 from sare_utils.inputs.files import Placed, Record
 from sare_utils.settings import KINDS
-from sare_utils.text.answers import last_boxed, number_value, read_answer
+from sare_utils.text.answers import read_answer
+from sare_utils.text.grading import kind_of_gold
+from sare_utils.text.markup import last_boxes
+from sare_utils.text.numerals import bare_number, number_value
 
-_LOOKS_NUMERIC = re.compile(r"[-\u2212$€£(\s]*\.?\d+(?:[ .,/'\xa0]\d+)*(?:[eE][+-]?\d+)?[-\s%$€£)]*")
+# A number as a spreadsheet may show it, but not a point such as (3,4).
+_LOOKS_NUMERIC = re.compile(
+    r"(?!\(.*,\d\d?\))[-\u2212$€£(\s]*\.?\d+(?:[ .'\xa0]\d+|,\d{3})*(?:[,/]\d+)?(?:[eE][+-]?\d+)?[-\s%$€£)]*"
+)
 _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]?|(?i:nan|n/a|-?inf)")
 
 
 def gold_fields(record: Record) -> Record:
     """A row's `gold`, `kind`, `choices` and `aliases`. Of a worked solution, the gold is its answer."""
     gold, kind = record.get("gold"), str(record.get("kind") or "").strip().lower()
+    if isinstance(gold, list) and len(gold) == 1:
+        gold = gold[0]
     if isinstance(gold, list | dict):
         raise SareError("the answer must be one value. Put other right answers in a column named aliases.")
     if gold is not None:
-        gold = (last_boxed(str(gold)) or str(gold).rpartition("####")[2]).strip() or None
+        boxes = last_boxes(str(gold))
+        gold = ((boxes and boxes[-1].content) or str(gold).rpartition("####")[2]).strip() or None
     if kind and kind not in KINDS:
         raise SareError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}.")
     choices, aliases = _texts(record.get("choices")), _texts(record.get("aliases"))
@@ -38,40 +48,57 @@ def _texts(cell: Any) -> list[str]:
 
 
 def settle_golds(rows: list[Placed], kind: str | None, each_its_own: bool = False) -> None:
-    """Give every row a kind, and put its gold in the form that grading reads.
+    """Give every row a kind, unless it or `kind` names one, and put its gold in the form that grading reads.
 
-    Questions share one kind, so that the prompt gives no answer's type away. Finished traces may be
-    graded `each_its_own` way, and one that comes with a verdict needs no readable gold.
+    Finished traces are graded `each_its_own` way, by the form of their own gold, and one that comes with a
+    verdict needs no readable gold. Questions share one wording, so that the prompt gives no answer's type
+    away; numbers and maths are asked for in the same words.
     """
-    usual = kind or _kind_of([row for _, row in rows])
+    unnamed = [row for _, row in rows if not (kind or row["kind"] or row["choices"])]
+    golds = [row["gold"] for row in unnamed if row["gold"] is not None]
+    shared = _shared_kind(golds)
     for place, row in rows:
         gold, is_guess = row["gold"], not (kind or row["kind"])
-        row["kind"] = row["kind"] or usual
+        row["kind"] = row["kind"] or kind or _guess_kind(row, shared, each_its_own)
         if gold is None or not (fault := _settle(row)):
             continue
-        is_words = not (_LOOKS_NUMERIC.fullmatch(gold) or _SPREADSHEET_ERROR.fullmatch(gold))
-        if row.get("correct") is None and not (each_its_own and is_guess and is_words):
+        if row.get("correct") is None and not (each_its_own and is_guess and not _is_meant_as_a_number(gold)):
             raise SareError(f"{place}: the answer {gold[:60]!r} {fault}")
         row["kind"] = "text"
 
 
-def _kind_of(rows: list[Record]) -> str:
-    golds = [row["gold"] for row in rows if row["gold"] is not None and not row["kind"]]
-    if any(row["choices"] for row in rows) or (golds and all(re.fullmatch("[A-E]", gold) for gold in golds)):
+def _shared_kind(golds: list[str]) -> str:
+    """The kind that suits the file as a whole."""
+    kinds = Counter("number" if _LOOKS_NUMERIC.fullmatch(gold) else kind_of_gold(gold) for gold in golds)
+    if 3 * (kinds["number"] + kinds["math"]) >= 2 * len(golds):
+        return "math" if kinds["math"] else "number"
+    return next(iter(kinds)) if len(kinds) == 1 else "text"
+
+
+def _guess_kind(row: Record, shared: str, each_its_own: bool) -> str:
+    gold = row["gold"]
+    if row["choices"]:
         return "choice"
-    if any(re.search(r"\\[a-z]|\^", gold) for gold in golds):
-        return "math"
-    # Mostly numbers is numbers, so that a stray cell is an error, not a change to every row's grading.
-    if 3 * sum(bool(_LOOKS_NUMERIC.fullmatch(gold)) for gold in golds) >= 2 * len(golds):
+    if gold is None:
+        return shared
+    # Among plain numbers, "3,5" or "#REF!" is a fault to report. Among expressions, "3,5" is two roots.
+    if shared == "number" and _is_meant_as_a_number(gold):
         return "number"
-    return "boolean" if all(gold.lower() in ("yes", "no", "true", "false") for gold in golds) else "text"
+    own = kind_of_gold(gold)
+    if each_its_own:
+        return own if all(kind_of_gold(alias) == own for alias in row["aliases"]) else "text"
+    return "number" if shared == "math" and own == "number" else shared
+
+
+def _is_meant_as_a_number(gold: str) -> bool:
+    return bool(_LOOKS_NUMERIC.fullmatch(gold) or _SPREADSHEET_ERROR.fullmatch(gold))
 
 
 def _settle(row: Record) -> str | None:
     """None once the gold is settled, or else why it cannot be."""
     gold, kind, choices = row["gold"], row["kind"], row["choices"]
     if kind == "number":
-        plain = re.sub(r"^(-?)[$€£]\s*|\s*[%$€£]$", r"\1", gold)
+        plain = bare_number(gold)
         if number_value(plain) is None:
             return "is not a plain number. Write 1234.5, with a decimal point, or pass --kind text."
         row["gold"] = plain

@@ -1,23 +1,33 @@
 """Compare a response's final answer with the gold: rightly, and as the paper does."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from sare_utils.text import math_judge
-from sare_utils.text.answers import (
-    extract_answer,
-    final_line,
-    has_final_answer,
-    number_value,
-    read_answer,
-    words,
-)
+from sare_utils.text.answers import closing_answer, find_answer, read_answer
+from sare_utils.text.free_text import same_text
+from sare_utils.text.markup import LONGEST_ANSWER, with_plain_dashes, without_delimiters
+from sare_utils.text.numerals import bare_number, in_plain_digits, number_value
+from sare_utils.text.places import after_closing_phrase
+from sare_utils.text.quantities import FUNCTIONS
 from sare_utils.text.response import read_response
 
-_SYMBOLS = str.maketrans(
-    {"²": "^2", "³": "^3", "°": r"^\circ ", "∞": r"\infty ", "\u2212": "-", "\u222a": r"\cup "}
-)
+_SYMBOLS = {
+    "°": r"^\circ ",
+    "∞": r"\infty ",
+    "\u222a": r"\cup ",
+    "\xd7": r"\times ",
+    "·": r"\cdot ",
+    "÷": "/",
+}
+_SYMBOLS |= {"±": r"\pm ", "≤": r"\le ", "≥": r"\ge "}
+_BRACKETED = r"\(((?:[^()]|\([^()]*\))*)\)"
+_LETTER = re.compile(r"[A-Za-j][.)]?|\([A-Za-z]\)(?: [^()]+)?|\[[A-Z]\]|[A-Z]\) .+")
+_LATEX = re.compile(r"\\[a-z]{2}|[\^√π∞]|\d_[\d{]|^\$.+\$$")
+_PLAIN_MATHS = re.compile(rf"(?:[-+*/=<>()\[\]{{}}\d.,! ²³]|{FUNCTIONS}|[a-z](?![a-z]))++")
+_ARITHMETIC = re.compile(r"(?:[\d\s.,+*/^!(){}\[\]-]|\\(?:[dt]?frac|sqrt|times|cdot|div|left|right|binom))+")
 
 
 class Judgement(NamedTuple):
@@ -39,11 +49,12 @@ def judge(
 ) -> Judgement:
     """All that grading says of a response. It takes what `grade` does; no `gold` gives no verdict."""
     visible = read_response(response, prompt).visible
+    answer = find_answer(visible, kind, choices)
     return Judgement(
-        answer=extract_answer(visible, kind, choices) or "",
-        has_closing_phrase=has_final_answer(visible, kind, choices),
-        correct=None if gold is None else grade(visible, gold, kind, aliases, choices),
-        correct_paper=None if gold is None else grade_as_published(visible, gold, kind),
+        answer=answer or "",
+        has_closing_phrase=closing_answer(visible, kind, choices) is not None,
+        correct=None if gold is None else _is_right(answer, str(gold), kind, aliases),
+        correct_paper=None if gold is None else _is_right_as_published(visible, str(gold), kind),
     )
 
 
@@ -57,61 +68,105 @@ def grade(
 ) -> bool:
     """Whether the response's final answer is `gold`.
 
-    `kind` is "number", "math", "choice", "boolean" or "text". `aliases` are other right texts, and
-    `choices` the options' texts, so that naming an option counts as giving its letter.
+    `kind` is "number", "math", "choice", "boolean" or "text". `aliases` are other right answers, and
+    `choices` the options' texts, so that naming an option counts as giving its letter. `prompt` is the
+    exact text before the response, which matters if it opens the model's thinking.
     """
-    answer, gold = extract_answer(response, kind, choices, prompt), str(gold).strip()
+    answer = find_answer(read_response(response, prompt).visible, kind, choices)
+    return _is_right(answer, str(gold), kind, aliases)
+
+
+def grade_as_published(response: str, gold: object, kind: str, prompt: str = "") -> bool:
+    """The grader of the paper's A.3: floats; letters and truth values; text, then a substring."""
+    return _is_right_as_published(read_response(response, prompt).visible, str(gold), kind)
+
+
+def kind_of_gold(gold: str) -> str:
+    """The kind of answer that `gold` is, by its own form alone."""
+    if _LETTER.fullmatch(gold):
+        return "choice"
+    if gold.lower().rstrip(".") in ("yes", "no", "true", "false"):
+        return "boolean"
+    if _LATEX.search(gold):
+        return "math"
+    if number_value(bare_number(gold)) is not None:
+        return "number"
+    is_a_date_or_range = re.fullmatch(r"\d+(?:(?: ?- ?\d+)+|(?:[/.]\d+){2,}|'?s|m)", with_plain_dashes(gold))
+    return "math" if _PLAIN_MATHS.fullmatch(with_plain_dashes(gold)) and not is_a_date_or_range else "text"
+
+
+def _is_right(answer: str | None, gold: str, kind: str, aliases: Sequence[str]) -> bool:
     if answer is None:
         return False
+    if _same(answer, gold.strip(), kind, is_alias=False):
+        return True
+    return any(_same(answer, alias.strip(), kind, is_alias=True) for alias in aliases)
+
+
+def _same(answer: str, gold: str, kind: str, is_alias: bool) -> bool:
     if kind == "text":
-        return any(_same_text(answer, each) for each in [gold, *aliases])
+        # A question that asks for words may still have a letter, a yes or a formula as its answer.
+        own_kind = kind_of_gold(gold)
+        if own_kind in ("choice", "boolean") or (own_kind == "math" and _LATEX.search(gold)):
+            said = read_answer(answer, own_kind)
+            return said is not None and _same(said, gold, own_kind, is_alias)
+        return same_text(answer, gold, is_alias)
     if kind == "math":
         return _same_maths(answer, gold)
     wanted = read_answer(gold, kind)
     if kind == "number" and wanted is not None:
-        return number_value(answer) is not None and number_value(answer) == number_value(wanted)
+        return _same_number(answer, wanted)
     return answer == wanted
+
+
+def _same_number(answer: str, gold: str) -> bool:
+    said, wanted = number_value(answer), number_value(gold)
+    if said is not None and wanted is not None:
+        return said == wanted
+    is_a_range = re.fullmatch(r"[\d.]+-[\d.]+", answer)
+    can_be_worked_out = _ARITHMETIC.fullmatch(_as_latex(answer)) and ", " not in answer and not is_a_range
+    return bool(can_be_worked_out or wanted is None) and _same_maths(answer, gold)
 
 
 def _same_maths(answer: str, gold: str) -> bool:
     if answer.replace(" ", "").rstrip(".") == gold.replace(" ", "").rstrip("."):
         return True
-    if re.fullmatch(r"-?[1-9]\d*", answer) and re.fullmatch(r"-?[1-9]\d*", gold):
-        return False
-    return math_judge.equivalent(_as_latex(gold), _as_latex(answer))
+    said, wanted = number_value(answer), number_value(gold)
+    # math-verify is slow, so it gets only what needs it. It decides near misses, as 0.333333 for 1/3.
+    if (
+        said is not None
+        and wanted is not None
+        and (said == wanted or abs(said - wanted) * 1000 > abs(wanted))
+    ):
+        return said == wanted
+    is_looping = len(answer) > 200 + 3 * len(gold)
+    return not is_looping and math_judge.equivalent(_as_latex(gold), _as_latex(answer))
 
 
 def _as_latex(maths: str) -> str:
-    """Models also write maths in plain Unicode, which math-verify does not read."""
-    maths = re.sub(r"√\s*(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+(?:\.\d+)?|\w))", r"\\sqrt{\1\2\3}", maths)
-    return re.sub(r"(?<![\\a-zA-Z])pi\b", r"\\pi", maths).translate(_SYMBOLS)
+    """Models also write maths in Unicode, or as a program would, and math-verify reads neither."""
+    maths = without_delimiters(in_plain_digits(maths)).replace("$", "").replace("**", "^")
+    maths = re.sub(r"(?<=\d)[eE]([+-]?\d+)\b(?<!\de[+-]\d)", r"\\times10^{\1}", maths)
+    maths = re.sub(r"(?<=\d) x (?=\d)", r"\\times ", maths)
+    maths = re.sub(rf"(?<![\\a-zA-Z{{])({FUNCTIONS})(?![a-zA-Z])", r"\\\1", maths.replace("√", "\\sqrt "))
+    for _ in range(2):  # once more, for a root or a power inside another
+        maths = re.sub(rf"(\\sqrt|\^) *(?:{_BRACKETED}|(-?\d+(?:\.\d+)?))", _braced, maths)
+    return maths.translate(str.maketrans(_SYMBOLS))
 
 
-def _same_text(answer: str, gold: str) -> bool:
-    said, wanted = words(answer), words(gold)
-    if not wanted:
-        return answer.strip(" .\"'[]").casefold() == gold.strip(" .\"'[]").casefold()
-    if wanted in (["yes"], ["no"]):
-        return read_answer(answer, "boolean") == read_answer(gold, "boolean")
-    if (joined := "".join(wanted)).isalpha() and joined == "".join(said):  # "ice cream" is "ice-cream"
-        return True
-    for at in range(len(said) - len(wanted) + 1):
-        if said[at : at + len(wanted)] == wanted:
-            before, after = said[:at], said[at + len(wanted) :]
-            return "or" not in before + after and before[-1:] != ["not"]
-    return False
+def _braced(match: re.Match[str]) -> str:
+    return f"{match[1]}{{{match[2] or match[3]}}}"
 
 
-def grade_as_published(response: str, gold: object, kind: str, prompt: str = "") -> bool:
-    """The grader of the paper's A.3: floats; letters and truth values; text, then a substring."""
-    line, gold = final_line(response, prompt), str(gold)
+def _is_right_as_published(visible: str, gold: str, kind: str) -> bool:
+    line = next(after_closing_phrase(visible), None)
     if line is None:
         return False
     if kind in ("number", "math"):
         return _as_float(line) is not None and _as_float(line) == _as_float(gold)
     if kind == "text":
-        return " ".join(words(gold)) in " ".join(words(line))
-    return read_answer(line, kind) == read_answer(gold, kind)
+        return _normalised(gold) in _normalised(line)
+    return read_answer(line[:LONGEST_ANSWER], kind) == read_answer(gold, kind)
 
 
 def _as_float(text: str) -> float | None:
@@ -119,3 +174,11 @@ def _as_float(text: str) -> float | None:
         return float(re.sub(r"[$€£,%*!'\"{}\[\]\\]", "", text).strip().rstrip("."))
     except ValueError:
         return None
+
+
+def _normalised(text: str) -> str:
+    """SQuAD's normalisation: lower case, with no punctuation, articles or accents. -3.5 is not 35."""
+    text = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text))
+    text = unicodedata.normalize("NFC", text).casefold()
+    text = re.sub(r"(?<!\d)\.|\.(?!\d)|(?<=\S)-|-(?!\d)|[^\w\s.-]|_", "", text)
+    return " ".join(word for word in text.split() if word not in ("a", "an", "the"))

@@ -10,7 +10,9 @@ import logging
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from threading import Lock, Timer
+from typing import Any
 
 PATIENCE_SECONDS = 5
 _turn = Lock()
@@ -68,7 +70,27 @@ def _serve() -> None:
             parse(f"\\boxed{{{text}}}", [LatexExtractionConfig(boxed_match_priority=0)], parsing_timeout=None)
             for text in json.loads(line)
         )
-        print(verify(gold, answer, timeout_seconds=None), flush=True)
+        # Its tolerances are absolute, so by default any two tiny values are equal.
+        zeros = _leading_zeros([*gold, *answer])
+        precision = {"float_rounding": max(6, zeros + 5), "numeric_precision": max(15, zeros + 12)}
+        print(verify(gold, answer, timeout_seconds=None, **precision), flush=True)
+
+
+def _leading_zeros(expressions: list[Any]) -> int:
+    """How many zeros follow the decimal point in the smallest number that the expressions hold."""
+    from sympy import Basic, Expr, MatrixBase, log, preorder_traversal
+
+    zeros = 0
+    for expression in expressions:
+        if isinstance(expression, MatrixBase):
+            zeros = max(zeros, _leading_zeros(list(expression)))
+        elif isinstance(expression, Basic):
+            for part in preorder_traversal(expression):
+                # What a model wrote may be undefined, and sympy then raises errors of many types.
+                with suppress(Exception):
+                    if isinstance(part, Expr) and part.is_number:
+                        zeros = max(zeros, int(-log(abs(part.evalf(strict=True)), 10)))
+    return zeros
 
 
 if __name__ == "__main__":

@@ -2,25 +2,41 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from sare_utils.errors import SareError
 from sare_utils.settings import STEP_MODES
+from sare_utils.text.markup import DISPLAY_MATHS
 from sare_utils.text.response import read_response
 
 MIN_TOKENS = 4  # debiased CKA needs four
 
 _LINE_HEADER = (
-    r"^[ \t]*(?:\#{1,6}[ \t]*|[-*>][ \t]+)?[*_]{0,3}step[ \t]*(\d{1,6})[ \t]*[*_]{0,3}(?::|\.(?!\d))"
+    r"^[ \t]*+(?:\#{1,6}[ \t]*+|[-*>][ \t]++)?[*_]{0,3}step[ \t]*+(\d{1,6})[ \t]*+[*_]{0,3}(?::|\.(?!\d))"
 )
 _SENTENCE_HEADER = r"(?<=[.!?:][ \t])[*_]{0,3}(?-i:Step)[ \t]*(\d{1,6})[ \t]*[*_]{0,3}:"
 _HEADER = re.compile(f"{_LINE_HEADER}|{_SENTENCE_HEADER}", re.IGNORECASE | re.MULTILINE)
-_BREAKS = {"paragraphs": re.compile(r"\n(?:[ \t\r]*\n)+"), "lines": re.compile(r"\n(?:[ \t\r]*\n)*")}
-_DISPLAY_MATHS = re.compile(
-    r"\$\$.{1,4000}?\$\$|(?<!\\)\\\[.{1,4000}?\\\]|\\begin\{(\w+\*?)\}.{1,4000}?\\end\{\1\}", re.DOTALL
+# "Step 1 - Pens", "Step 1)", or "Step 1" alone on its line.
+_LOOSE_HEADER = re.compile(
+    r"^[ \t]*+(?:\#{1,6}[ \t]*+|[-*>][ \t]++)?[*_\[]{0,3}step[ \t#]*+(\d{1,6})[ \t*_]*+"
+    r"(?:[-\u2013\u2014:.()\]]|\r?$)",
+    re.IGNORECASE | re.MULTILINE,
 )
+_BREAKS = {"paragraphs": re.compile(r"\n(?:[ \t\r]*+\n)++"), "lines": re.compile(r"\n(?:[ \t\r]*+\n)*+")}
+_LIST_ITEM = re.compile(
+    r"^([ \t]*+)(?:[-*+•\u2013]|[*_]{0,2}(?:\(?(?:\d{1,3}|[a-zA-Z]|[ivx]{2,4})\)|\d{1,3}\.)[*_]{0,2}|\#{1,6})"
+    r"[ \t]+\S",
+    re.MULTILINE,
+)
+_CODE_BLOCK = re.compile(
+    r"(?P<fence>```(?<!````)`{0,6}+|~~~(?<![^\n]~~~))(?:.*?(?P=fence)|(?:[\w+-]{0,20}\r?\n.*))",
+    re.DOTALL,
+)
+_PLEASANTRY = re.compile(r"\s*+(?:[^\s\d]++(?: [^\s\d]++)?|[^\n\d]{0,80}(?::|step.by.step\W?)\**)?\s*+")
+_WORDED = re.compile(r"[^\W_]")
 _ANSWER_LINE = re.compile(r"\n[^\n]*the final answer is", re.IGNORECASE)
 
 
@@ -52,8 +68,10 @@ class Alignment(NamedTuple):
 def split_steps(text: str, mode: str = "auto", prompt: str = "") -> list[Step]:
     """The steps of a response, each running up to the next, so that `text[start:end] == step.text`.
 
-    `auto` takes `Step N:` headers if they start at 1, else paragraphs, else lines. Text before the
-    first header belongs to no step. Thinking text is split on its own.
+    `mode` "auto" takes `Step N:` headers if they start at 1, else paragraphs and list items, else lines.
+    Only tags, and a pleasantry before the first header, belong to no step. "headers" is the paper's rule,
+    and leaves out all that comes before the first. Thinking is split on its own. `prompt` is the exact text
+    before the response, which matters if it opens the thinking.
     """
     return _split(text, mode, prompt)[0]
 
@@ -62,41 +80,97 @@ def _split(text: str, mode: str, prompt: str) -> tuple[list[Step], str]:
     if mode not in STEP_MODES:
         raise SareError(f"The step mode must be one of {', '.join(STEP_MODES)}, not {mode!r}.")
     steps, used = [], mode
-    for start, end, thinking in read_response(text, prompt).parts:
+    cuts_of = cache(_cuts)  # a model that loops repeats a part
+    for start, end, is_thinking in read_response(text, prompt).parts:
         part = text[start:end]
-        used, cuts = _cuts(part, "auto" if thinking and mode == "headers" else mode, thinking)
+        used, cuts = cuts_of(part, "auto" if is_thinking and mode == "headers" else mode, is_thinking)
         # The paper's pattern ends on `$`, which stops before a closing newline.
-        edges = [start + cut for cut in [*cuts, len(part.removesuffix("\n"))]]
-        steps += [Step(text[a:b], a, b) for a, b in pairwise(edges)]
+        for a, b in pairwise([*cuts, len(part.removesuffix("\n"))]):
+            steps.append(Step(part[a:b], start + a, start + b))
     return steps, used
 
 
-def _cuts(text: str, mode: str, thinking: bool) -> tuple[str, list[int]]:
+def _cuts(text: str, mode: str, is_thinking: bool) -> tuple[str, list[int]]:
     """The mode used, and where each step starts."""
-    headers: list[tuple[int, int]] = []
-    for match in _HEADER.finditer(text):
+    if mode in _BREAKS:
+        return mode, _cuts_at_breaks(_masked(text), mode)
+    without_code = _without_code(text)
+    headers = _headers(without_code, _HEADER)
+    if mode == "headers":
+        return mode, list(headers)
+    if next(iter(headers.values()), None) != 1:
+        headers = _headers(without_code, _LOOSE_HEADER)
+    if next(iter(headers.values()), None) == 1:
+        before = text[: min(headers)]
+        if not before.strip() or (not is_thinking and _PLEASANTRY.fullmatch(before)):
+            return "headers", list(headers)
+        # Thinking that numbers a few steps half-way goes on without them.
+        if not is_thinking:
+            return "headers", [*_cuts_without_headers(before)[1], *headers]
+    return _cuts_without_headers(text)
+
+
+def _headers(text: str, pattern: re.Pattern[str]) -> dict[int, int]:
+    """Where each header starts, and its number."""
+    headers, last = {}, 0
+    for match in pattern.finditer(text):
         number = int(match[1] or match[2])
         # Inside a line, only the next number opens a step. Any other refers to one.
-        if match[1] or number == (headers[-1][1] + 1 if headers else 1):
-            headers.append((match.start(), number))
-    numbered = bool(headers) and headers[0][1] == 1
-    # Headers deep inside thinking text would drop all the thought before them.
-    if mode == "headers" or (
-        mode == "auto" and numbered and not (thinking and text[: headers[0][0]].strip())
-    ):
-        return "headers", [start for start, _ in headers]
-    if mode == "auto":
-        mode = "paragraphs" if len(_cuts_at_breaks(text, "paragraphs")) > 1 else "lines"
-    return mode, _cuts_at_breaks(text, mode)
+        if match[1] or number == last + 1:
+            headers[match.start()] = last = number
+    return headers
 
 
-def _cuts_at_breaks(text: str, mode: str) -> list[int]:
-    masked = _DISPLAY_MATHS.sub(lambda match: "x" * len(match[0]), text)
-    first = len(text) - len(text.lstrip())
-    edges = [first, *(match.end() for match in _BREAKS[mode].finditer(masked, first)), len(text)]
+def _cuts_without_headers(text: str) -> tuple[str, list[int]]:
+    masked = _masked(text)
+    paragraphs = _BREAKS["paragraphs"].split(masked.strip(), maxsplit=3)
+    # A step on each line, with an opening or the answer set apart.
+    line_counts = sorted(paragraph.count("\n") + 1 for paragraph in paragraphs)
+    is_one_block = len(paragraphs) <= 3 and line_counts[-1] >= 3 and set(line_counts[:-1]) <= {1}
+    if len(paragraphs) > 1 and (not is_one_block or _LIST_ITEM.search(masked)):
+        cuts = _cuts_at_breaks(masked, "paragraphs")
+        if len(cuts) > 1:
+            return "paragraphs", cuts
+    return "lines", _cuts_at_breaks(masked, "lines")
+
+
+def _cuts_at_breaks(masked: str, mode: str) -> list[int]:
+    first = len(masked) - len(masked.lstrip())
+    edges = [first, *(match.end() for match in _BREAKS[mode].finditer(masked, first)), len(masked)]
+    if mode == "paragraphs":
+        edges = sorted({*edges, *(max(first, item) for item in _list_items(masked, edges))})
     # A rule or a lone bracket is no step.
-    worded = [a for a, b in pairwise(edges) if any(character.isalnum() for character in text[a:b])]
+    worded = [a for a, b in pairwise(edges) if _WORDED.search(masked, a, b)]
     return [first, *worded[1:]]
+
+
+def _list_items(text: str, paragraph_starts: list[int]) -> Iterator[int]:
+    """Where each item starts. One that is indented under another, in the same paragraph, stays with it."""
+    paragraph_end = outer_indent = 0
+    for item in _LIST_ITEM.finditer(text):
+        is_first = item.start() >= paragraph_end
+        if is_first:
+            paragraph_end = paragraph_starts[bisect_right(paragraph_starts, item.end() - 1)]
+        if is_first or len(item[1]) <= outer_indent + 1:
+            outer_indent = len(item[1])
+            yield item.start()
+
+
+def _masked(text: str) -> str:
+    """`text` with letters in place of code blocks and display maths, so that nothing cuts them."""
+    return DISPLAY_MATHS.sub(_as_letters, _CODE_BLOCK.sub(_as_letters, text))
+
+
+def _without_code(text: str) -> str:
+    """`text` with letters in place of code blocks, whose comments often look like headers."""
+    if not text.lstrip().startswith("Step 1:"):
+        return _CODE_BLOCK.sub(_as_letters, text)
+    # In the paper's format a plain header always counts, so that a stray fence cannot swallow steps.
+    return _CODE_BLOCK.sub(lambda code: code[0] if "\nStep " in code[0] else _as_letters(code), text)
+
+
+def _as_letters(match: re.Match[str]) -> str:
+    return "x" * len(match[0])
 
 
 def token_ends(ids: Sequence[int], decode: Callable[[list[int]], str]) -> list[int]:
@@ -104,22 +178,38 @@ def token_ends(ids: Sequence[int], decode: Callable[[list[int]], str]) -> list[i
 
     Tokenizers' own offsets do not exist for sampled ids, and are zero-width for some models.
     """
+    alone = {token: decode([token]) for token in set(ids)}
+    pieces = [alone[token] for token in ids]
+    joined = "".join(pieces)
+    if "\ufffd" not in joined and joined == decode(list(ids)):
+        return list(accumulate(map(len, pieces)))
+    return _token_ends_in_context(ids, decode)
+
+
+def _token_ends_in_context(ids: Sequence[int], decode: Callable[[list[int]], str]) -> list[int]:
+    """For tokens that read otherwise alone: parts of a character, or a word that loses its leading space."""
     ends: list[int] = []
-    start = base = 0
+    start = base = last_whole = 0
     for stop in range(1, len(ids) + 1):
         text = decode(list(ids[start:stop]))
         whole = text.rstrip("\ufffd")
         ends.append(max(base + len(whole) + (whole != text), ends[-1] if ends else 0))
-        # Decode only a short tail, from a token that is whole by itself.
-        if stop - start > 4 and "\ufffd" not in (last := decode([ids[stop - 1]])) and text.endswith(last):
-            start, base = stop - 1, base + len(text) - len(last)
+        # Decode only a short tail, from where a character starts. Bytes that never make one are cut anywhere.
+        if (whole == text and stop - start > 4) or stop - start > 64:
+            start = max(last_whole, stop - 16)
+            base += len(text) - len(decode(list(ids[start:stop])))
+        if whole == text:
+            last_whole = stop
     return ends
 
 
 def align(
     text: str, ends: Sequence[int], mode: str, supplied: Sequence[str] | None = None, prompt: str = ""
 ) -> Alignment:
-    """Steps with their tokens. A token belongs to the step that holds its last character."""
+    """Steps with their tokens. A token belongs to the step that holds its last character.
+
+    `ends` comes from `token_ends`, and `supplied` steps replace splitting. The rest is as in `split_steps`.
+    """
     steps, used = _split(text, mode, prompt) if supplied is None else (locate(text, supplied), "supplied")
     spans: list[Span] = []
     for step in steps:

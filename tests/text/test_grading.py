@@ -179,7 +179,7 @@ def test_every_gold_matches_itself(real_data, name):
         ("csqa_gpt4o_mini", "choice", 0.995),
         ("math_qwen25", "math", 0.99),
         ("processbench_gsm8k", "number", 0.98),
-        ("hotpotqa_r1searcher", "text", 0.87),
+        ("hotpotqa_r1searcher", "text", 0.95),
     ],
 )
 def test_verdicts_agree_with_other_graders(real_data, file, kind, least):

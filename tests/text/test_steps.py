@@ -44,6 +44,28 @@ texts = st.lists(st.sampled_from(PIECES), max_size=30).map("".join)
         ("<think>\nhm\n\nah\n</think>\nOk.\nStep 1: a", ["hm", "ah", "Step 1: a"]),
         ("hm\nStep 1: x\n\nah</think>Step 1: a", ["hm\nStep 1: x", "ah", "Step 1: a"]),
         (" \n", []),
+        ("Let us solve it step by step.\n\nStep 1: a", ["Step 1: a"]),
+        ("Tin melts first.\nStep 1: a", ["Tin melts first.", "Step 1: a"]),
+        ("Pens are 2.\n\nSo, in steps:\nStep 1: a", ["Pens are 2.", "So, in steps:", "Step 1: a"]),
+        ("It is 17. Step 1: a. Step 2: b.", ["It is 17.", "Step 1: a.", "Step 2: b."]),
+        ("### Step 1\na\n\nb\n### Step 2\nc", ["### Step 1\na\n\nb", "### Step 2\nc"]),
+        ("Step 1) a\nStep 2) b\n\nc", ["Step 1) a", "Step 2) b\n\nc"]),
+        ("Step 1: a\nStep 2 - b\nStep 2: c", ["Step 1: a\nStep 2 - b", "Step 2: c"]),
+        ("So:\n1) a\n2) b\n\nc", ["So:", "1) a", "2) b", "c"]),
+        ("**1.** a\r\n**2.** b\r\n\r\nc", ["**1.** a", "**2.** b", "c"]),
+        ("1. a\n   - x\n   - y\n2. b\n\nc", ["1. a\n   - x\n   - y", "2. b", "c"]),
+        ("a\n\n  • b\n  • c", ["a", "• b", "• c"]),
+        ("a is 1.\nb is 2.\nc is 3.\n\nSo 6.", ["a is 1.", "b is 2.", "c is 3.", "So 6."]),
+        ("a\n\n\\[\nx\n- y\n\\]", ["a", "\\[\nx\n- y\n\\]"]),
+        ("a\n~~~\nx\n\n- y\n~~~\nb", ["a", "~~~\nx\n\n- y\n~~~", "b"]),
+        (
+            "a\n```py\n# Step 1: x\n\n# Step 2: y\n```\nb",
+            ["a", "```py\n# Step 1: x\n\n# Step 2: y\n```", "b"],
+        ),
+        ("a\n````\n```\n\nx\n```\n````\nb", ["a", "````\n```\n\nx\n```\n````", "b"]),
+        ("a\n\n```py\nx\n\ncut off", ["a", "```py\nx\n\ncut off"]),
+        ("Step 1: a ```\nStep 2: b", ["Step 1: a ```", "Step 2: b"]),
+        ("Step 1: a ```\nStep 2: b ```", ["Step 1: a ```", "Step 2: b ```"]),
     ],
 )
 def test_splitting(text, expected):
@@ -79,6 +101,23 @@ def test_steps_are_ordered_disjoint_slices(text, mode):
     for step in split_steps(text, mode):
         assert end <= step.start < step.end and text[step.start : step.end] == step.text
         end = step.end
+
+
+@given(st.lists(st.sampled_from([*PIECES[:6], "7 pens", "- ", "```", "$$"]), max_size=30).map("".join))
+def test_no_reasoning_is_left_outside_every_step(text):
+    assert sum(step.text.count("7") for step in split_steps(text)) == text.count("7")
+
+
+def test_token_ends_decode_a_bounded_tail_of_a_loop():
+    backend, lengths = tiny.tokenizer().backend_tokenizer, []
+    encoding = backend.encode("🙂" * 300, add_special_tokens=False)
+
+    def decode(ids):
+        lengths.append(len(ids))
+        return backend.decode(ids)
+
+    assert token_ends(encoding.ids, decode) == [end for _, end in encoding.offsets]
+    assert len(token_ends(encoding.ids[:1] * 500, decode)) == 500 and max(lengths) < 100
 
 
 @given(texts)
