@@ -80,6 +80,7 @@ def benchmark(name, options, scratch):
     assert gap < 0.05, f"{name}: our output is {gap:.1%} from the oracle's"
     if options.profile:
         print_table(profiling.seconds_by_stage(run))
+    if options.profile and device.type == "cuda":
         print_table(profiling.milliseconds_by_kernel(run))
 
 

@@ -11,6 +11,7 @@ from sare_utils.errors import SareError
 from sare_utils.inputs.problems import as_problems, digest
 from sare_utils.model import engine
 from sare_utils.model.engine.jobs import Activations, Decoding, Request
+from sare_utils.model.engine.kv_cache import common_start
 from sare_utils.model.engine.sampling import Sampler
 from sare_utils.model.language_model import LanguageModel
 from sare_utils.model.live_meter import LiveMeter
@@ -139,15 +140,19 @@ def write_traces(
         on_pass()
 
     engine.engine_name(lm)  # its self-check may speak, and should do so above the bar
-    with Progress("Generating", len(problems), most_each=most_tokens) as progress:
+    encoded = {text: lm.encode_prompt(text) for text in {problem["prompt"] for problem in problems.values()}}
+    shared = len(common_start(list(encoded.values()) or [[]]))
+    prompt_tokens = sum(len(ids) - shared for ids in encoded.values())
+    with Progress("Generating", len(problems), most_tokens, prompt_tokens) as progress:
         for index, problem in problems.items():
-            request = attempt(index, lm.encode_prompt(problem["prompt"]), 1)
+            request = attempt(index, encoded[problem["prompt"]], 1)
             if request.limit > 0:
                 queue.append(request)
             else:
                 on_finish(request, [], None)
         sampler = Sampler(settings.temperature, settings.top_p)
         job = Decoding(queue, sampler, lm.stop_ids, on_finish, on_tokens, settings.batch_size)
+        job.on_prefill = progress.add_prompt_tokens
         if live:
             job.keep_activations, job.on_partial = True, live.take_ended_steps
         engine.decode(lm, job)

@@ -86,8 +86,8 @@ def cache_budget(device: torch.device, weights: int, frugal: bool) -> int:
     if device.type == "cuda":
         return int(0.8 * (free - 2 * GB))
     # Main memory is shared with the user's other work, and more of it than this gains little.
-    enough = min(6 * GB, max(3 * GB, 10 * GB - weights))
-    return min(int(0.6 * free), enough) if frugal else int(0.6 * free)
+    enough = min(6 * GB, max(1.5 * GB, 9.5 * GB - weights))
+    return int(min(0.6 * free, enough)) if frugal else int(0.6 * free)
 
 
 def _container_headroom(group: Path = Path("/sys/fs/cgroup")) -> int:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, GenerationConfig
 
 from sare_utils.errors import SareError
-from sare_utils.model import hardware
+from sare_utils.model.cpu_linear import PackedLinear, replace_linear_layers
 from sare_utils.settings import Thinking
 from sare_utils.text.response import opens_thinking
 
@@ -70,7 +70,7 @@ class LanguageModel:
         self.why_stock = self._why_stock(model)
         self.checked = False
         if self.why_stock is None:
-            _pack_linear_layers(self.model)
+            replace_linear_layers(self.model)
 
     def __repr__(self) -> str:
         return f"LanguageModel({self.name!r}, {self.dtype_name}, {self.device})"
@@ -78,10 +78,6 @@ class LanguageModel:
     @property
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
-
-    @property
-    def is_packed(self) -> bool:
-        return isinstance(self.head, _PackedLinear)
 
     @property
     def wants_example(self) -> bool:
@@ -235,39 +231,5 @@ def _blocks(decoder: nn.Module, n_layers: int) -> nn.ModuleList:
 
 
 def copy_sharing_weights(model: nn.Module) -> Any:
-    packed = [module for module in model.modules() if isinstance(module, _PackedLinear)]
+    packed = [module for module in model.modules() if isinstance(module, PackedLinear)]
     return copy.deepcopy(model, {id(shared): shared for shared in [*model.parameters(), *packed]})
-
-
-class _PackedLinear(nn.Module):
-    """A linear layer whose weight is laid out for oneDNN once, instead of at every call."""
-
-    def __init__(self, linear: nn.Linear) -> None:
-        super().__init__()
-        self.dtype = hardware.product_dtype(linear.weight.dtype, linear.weight.device)
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach().to(self.dtype), 64)
-        self.bias = None if linear.bias is None else linear.bias.detach().to(self.dtype, copy=True)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        product = torch.ops.mkldnn._linear_pointwise.default
-        if inputs.dtype == self.dtype:
-            return product(inputs, self.packed, self.bias, "none", [], "")
-        return product(inputs.to(self.dtype), self.packed, self.bias, "none", [], "").to(inputs.dtype)
-
-
-def _pack_linear_layers(model: Any) -> None:
-    """Only on x86 CPUs, and only where the second copy of the weights fits with room to spare."""
-    on_x86 = model.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    if not on_x86 or not torch.backends.mkldnn.is_available():
-        return
-    dtype = hardware.product_dtype(model.dtype, model.device)
-    if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        return
-    if model.num_parameters() * dtype.itemsize > 0.7 * hardware.free_memory(model.device):
-        return
-    parents = [module for module in model.get_decoder().modules() if type(module) is not nn.Linear]
-    for parent in parents:  # holding the layers themselves would keep every unpacked weight alive
-        for name, child in parent.named_children():
-            if type(child) is nn.Linear and not child._forward_hooks and not child._forward_pre_hooks:
-                setattr(parent, name, _PackedLinear(child))
-    model.set_output_embeddings(_PackedLinear(model.get_output_embeddings()))

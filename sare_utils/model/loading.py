@@ -41,7 +41,10 @@ def load_model(
         tokenizer = tokenizer or AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         result: Any = AutoModelForCausalLM.from_pretrained(
             folder,
-            dtype=wanted or default_dtype(config, place),  # casting later would round RoPE's frequencies
+            dtype=wanted
+            or default_dtype(
+                config, place, _checkpoint_bytes(folder)
+            ),  # casting later would round RoPE's frequencies
             trust_remote_code=False,
             use_safetensors=True,
             output_loading_info=True,
@@ -60,12 +63,12 @@ def load_model(
             transformers_logging.enable_progress_bar()
     if missing := sorted(report["missing_keys"]):
         raise SareError(f"{name} lacks {len(missing)} weights, such as {missing[0]}, which would be random.")
-    lm = LanguageModel(loaded, tokenizer, name, revision)
-    if place.type == "cpu" and lm.is_packed:
-        # The few weights left would keep the whole checkpoint mapped beside the packed copy.
-        for parameter in lm.model.parameters():
-            parameter.data = parameter.data.clone()
-    return lm
+    if place.type == "cpu":
+        # A checkpoint's file stays mapped while any weight of it is in use. Packing copies the others.
+        for module in loaded.modules():
+            for parameter in [] if type(module) is torch.nn.Linear else module.parameters(recurse=False):
+                parameter.data = parameter.data.clone()
+    return LanguageModel(loaded, tokenizer, name, revision)
 
 
 def _spreading(folder: Path, place: torch.device, device: str | None) -> dict[str, Any]:
@@ -75,13 +78,20 @@ def _spreading(folder: Path, place: torch.device, device: str | None) -> dict[st
     # The rest of each card is for the cache.
     cards = range(torch.cuda.device_count())
     room = {card: int(0.75 * hardware.free_memory(torch.device("cuda", card))) for card in cards}
-    if device is None and sum(file.stat().st_size for file in folder.glob("*.safetensors")) < room[0]:
+    if device is None and _checkpoint_bytes(folder) < room[0]:
         return {}
     return {"device_map": "auto", "max_memory": {**room, "cpu": hardware.free_memory(torch.device("cpu"))}}
 
 
-def default_dtype(config: Any, device: torch.device) -> torch.dtype:
+def _checkpoint_bytes(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+
+
+def default_dtype(config: Any, device: torch.device, checkpoint_bytes: int = 0) -> torch.dtype:
     if hardware.has_fast_bfloat16(device):
+        return torch.bfloat16
+    # Converting a large checkpoint holds it three times over. Its products are in float32 either way.
+    if device.type == "cpu" and config.dtype == torch.bfloat16 and checkpoint_bytes > 4 * hardware.GB:
         return torch.bfloat16
     # On an older GPU, float32 would not fit. Gemma's states overflow float16.
     return torch.float16 if device.type == "cuda" and "gemma" not in config.model_type else torch.float32

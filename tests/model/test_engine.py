@@ -9,7 +9,7 @@ from transformers import TemperatureLogitsWarper, TopPLogitsWarper
 
 import sare_utils as sare
 from sare_utils.model import engine, hardware
-from sare_utils.model.engine import cpu, cuda, drafts, kv_cache
+from sare_utils.model.engine import cpu, cuda, drafts, kv_cache, self_check
 from sare_utils.model.engine.layout import Chunk, lay_out
 from sare_utils.model.engine.sampling import Sampler, splitmix
 from tests.support import tiny
@@ -119,13 +119,16 @@ def test_a_failed_self_check_falls_back_and_says_so(lm, monkeypatch, caplog, fau
     assert engine.engine_name(broken).startswith("stock") and "self-check" in caplog.text
 
 
-def test_bfloat16_is_widened_on_a_cpu_that_lacks_it_and_still_equals_the_stock_model(monkeypatch):
+@pytest.mark.parametrize("free", [10**5, 10**10])
+def test_bfloat16_is_widened_on_a_cpu_that_lacks_it_and_still_equals_the_stock_model(monkeypatch, free):
+    monkeypatch.setattr(hardware, "free_memory", lambda device: free)
     monkeypatch.setattr(hardware, "has_fast_bfloat16", lambda device: False)
     model = tiny.model("qwen2", torch.bfloat16, initializer_range=0.02)
     torch.nn.init.normal_(model.model.layers[0].self_attn.v_proj.bias, std=0.1)
     lm, ids = sare.load_model(model, tiny.tokenizer()), torch.arange(5, 45)[None]
     assert engine.engine_name(lm) == "fast" and lm.dtype == torch.bfloat16
-    assert not lm.is_packed or lm.head.dtype == torch.float32
+    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        assert type(lm.head).__name__ == ("PackedLinear" if free == 10**10 else "WidenedLinear")
     with torch.inference_mode():
         torch.testing.assert_close(lm.model(ids).logits, model(ids).logits, atol=0.01, rtol=0.02)
 
@@ -143,6 +146,13 @@ def test_bfloat16_attention_keeps_float32_scores(products):
         query.double(), keys.double(), values.double(), scale=0.05, enable_gqa=True
     )
     assert (found.transpose(1, 2) - exact).norm() / exact.norm() < 0.005
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("cached", "queries", "window"), [(0, 600, None), (2100, 20, None), (700, 20, 64)])
+def test_long_and_short_chunks_in_one_pass_equal_float32_maths(dtype, cached, queries, window):
+    case = self_check.AttentionCase(4, 2, 16, 0 if window else 30, cached, queries, window)
+    assert self_check.attention_error(case, torch.device("cpu"), dtype) < self_check.ROUNDING[dtype]
 
 
 def test_graph_sizes_are_few_and_hold_their_tokens():

@@ -192,6 +192,7 @@ def test_pickled_weights_and_remote_code_are_refused(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_thinking_trace_of_8000_tokens_is_generated_and_measured():
     model = tiny.model("qwen3", max_position_embeddings=16384, num_hidden_layers=2)
     lm = sare.load_model(model, tiny.tokenizer())

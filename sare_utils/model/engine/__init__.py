@@ -8,9 +8,8 @@ import torch
 
 from sare_utils.errors import SareError
 from sare_utils.model import hardware
-from sare_utils.model.engine import decoding, reading, stock
+from sare_utils.model.engine import decoding, reading, self_check, stock
 from sare_utils.model.engine.jobs import Activations, Decoding, Transcript
-from sare_utils.model.engine.self_check import self_check
 from sare_utils.model.language_model import LanguageModel
 
 log = logging.getLogger(__name__)
@@ -24,7 +23,8 @@ def decode(lm: LanguageModel, job: Decoding) -> None:
     for work, wanted in ((decoding.decode, True), (stock.decode, False)):
         job.queue.clear()
         job.queue.extend(each for each in requests if (each.length <= longest_fast) == wanted)
-        budget = hardware.cache_budget(lm.device, lm.n_parameters * lm.dtype.itemsize, not job.batch_size)
+        weights = lm.n_parameters * hardware.product_dtype(lm.dtype, lm.device).itemsize
+        budget = hardware.cache_budget(lm.device, weights, not job.batch_size)
         for halvings in range(_HALVINGS + 1):
             if not job.queue or _fits(halvings, work, lm, job, budget >> halvings):
                 break
@@ -77,7 +77,7 @@ def _longest_fast(lm: LanguageModel) -> int:
     if not lm.checked:
         if lm.why_stock is None:
             try:
-                lm.why_stock = self_check(lm)
+                lm.why_stock = self_check.find_fault(lm)
             except Exception as error:  # whatever this device or library version cannot do
                 lm.why_stock = f"the fast path's self-check raised {type(error).__name__}: {error}"
         lm.checked = True

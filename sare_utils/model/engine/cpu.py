@@ -1,224 +1,92 @@
-"""Attention over the slot cache on a CPU.
+"""Attention over the KV cache on a CPU."""
 
-All rows meet the shared prefix in one matrix product. For their own cells, torch's kernel would pad
-them to one length, and it is built for many queries a row. A plain loop is several times faster,
-and Numba needs no C compiler for it.
-"""
+from itertools import pairwise
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any
-
-import numba
 import numpy as np
 import torch
-from llvmlite import ir
-from numba import float32, int32
-from numba.core import cgutils
-from numba.extending import intrinsic
 from torch import Tensor
 
+from sare_utils.model.engine import cpu_kernel
 from sare_utils.model.engine.layout import Layout
 
-_FAST_MATH = {"reassoc", "contract", "arcp", "nsz"}  # NaN still spreads, so a broken model shows
+# From so many queries in a chunk, and so many keys in its slot, torch's blocked kernel beats our loop.
+BLOCKED_QUERIES = 16
+BLOCKED_KEYS = {torch.float32: 512, torch.bfloat16: 2048}
 
 
 class CpuAttention:
     """One pass's attention. `keys` and `values` are (layers, heads, cells, head size)."""
 
     def __init__(self, keys: Tensor, values: Tensor, layout: Layout, prefix: Tensor) -> None:
-        self.layout, self.keys, self.values = layout, _array(keys), _array(values)
-        self.prefix_keys, self.prefix_values = prefix[0].mT.unbind(), prefix[1].unbind()
+        self.layout, self.keys, self.values, self.dtype = layout, keys, values, prefix.dtype
+        self.prefix_keys, self.prefix_values = prefix[0].unbind(), prefix[1].unbind()
+        self.long_chunks = [
+            slice(start, end)
+            for start, end in pairwise([0, *layout.counts.cumsum().tolist()])
+            if end - start >= BLOCKED_QUERIES
+            and layout.cells[end - 1] - layout.firsts[start] >= BLOCKED_KEYS[self.dtype]
+        ]
 
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
-        layout = self.layout
-        _, heads, tokens, size = query.shape
-        groups = heads // key.shape[1]
-        keys, values = self.keys[layer], self.values[layer]
-        keys[:, layout.cells], values[:, layout.cells] = _array(key)[0], _array(value)[0]
-        query = query.reshape(-1, groups * tokens, size).to(self.prefix_keys[layer].dtype).contiguous()
-        scores = errors = torch.bmm(query, self.prefix_keys[layer])
+        for cache, new in ((self.keys, key), (self.values, value)):
+            _array(cache[layer])[:, self.layout.cells] = _array(new)[0]
+        query = query[0].to(self.dtype)  # (heads, tokens, size)
+        if window or not self.long_chunks:
+            output = self._one_by_one(layer, query, slice(None), scale, window)
+        else:
+            output, is_left = torch.empty_like(query), np.ones(query.shape[1], bool)
+            for chunk in self.long_chunks:
+                output[:, chunk], is_left[chunk] = self._blocked(layer, query[:, chunk], chunk, scale), False
+            if len(left := np.flatnonzero(is_left)):
+                output[:, left] = self._one_by_one(layer, query[:, left], left, scale, None)
+        return output.to(key.dtype).transpose(0, 1)[None]
+
+    def _one_by_one(
+        self, layer: int, query: Tensor, tokens: slice | np.ndarray, scale: float, window: int | None
+    ) -> Tensor:
+        """All queries meet the shared prefix in one matrix product, and their own slots in a loop."""
+        heads, n_tokens, size = query.shape
+        groups, prefix_keys = heads // self.keys.shape[1], self.prefix_keys[layer].mT
+        firsts, cells = self.layout.firsts[tokens], self.layout.cells[tokens]
+        query = query.reshape(-1, groups * n_tokens, size).contiguous()
+        scores = errors = torch.bmm(query, prefix_keys)
         if query.dtype == torch.bfloat16:
             # The product adds up in float32 and then rounds. A second one recovers what was rounded off.
-            errors = torch.baddbmm(scores, query, self.prefix_keys[layer], beta=-1)
+            errors = torch.baddbmm(scores, query, prefix_keys, beta=-1)
         output = torch.empty_like(query)
-        _kernel(size, groups, key.dtype, query.dtype)(
+        cpu_kernel.compiled(size, groups, self.keys.dtype, query.dtype)(
             _array(query),
-            keys,
-            values,
-            np.maximum(layout.firsts, layout.cells - window + 1) if window else layout.firsts,
-            layout.cells,
-            layout.shares,
+            _array(self.keys[layer]),
+            _array(self.values[layer]),
+            np.maximum(firsts, cells - window + 1) if window else firsts,
+            cells,
+            self.layout.shares[tokens],
             _array(scores),
             _array(errors),
             np.float32(scale),
             _array(output),
         )
-        output.baddbmm_(scores, self.prefix_values[layer])
-        return output.to(key.dtype).view(1, heads, tokens, size).transpose(1, 2)
+        return output.baddbmm_(scores, self.prefix_values[layer]).view(heads, n_tokens, size)
+
+    def _blocked(self, layer: int, query: Tensor, chunk: slice, scale: float) -> Tensor:
+        """Attend to the chunk itself, the slot before it and the prefix, and weigh each by its mass."""
+        first, start = self.layout.firsts[chunk.start], self.layout.cells[chunk.start]
+        own, earlier = slice(start, start + query.shape[1]), slice(first, start)
+        parts = [(self.keys[layer][:, cells], self.values[layer][:, cells]) for cells in (own, earlier)]
+        if self.layout.shares[chunk.start]:
+            parts.append((self.prefix_keys[layer], self.prefix_values[layer]))
+        attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # the public one hides the mass
+        found = [
+            attend(query[None], k[None].to(self.dtype), v[None].to(self.dtype), is_causal=i == 0, scale=scale)
+            for i, (k, v) in enumerate(parts)
+            if k.shape[1]
+        ]
+        outputs, log_masses = (torch.cat(each) for each in zip(*found, strict=True))
+        return (outputs * log_masses.softmax(0)[..., None]).sum(0).to(self.dtype)
 
 
 def _array(tensor: Tensor) -> np.ndarray:
     """The tensor's memory. NumPy has no bfloat16, so that comes as raw bits."""
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
-
-
-@intrinsic
-def _prefetch(typing: Any, address: Any) -> Any:
-    """Ask for the memory at `address` without waiting for it. A bad address is harmless."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer, number = cgutils.voidptr_t, cgutils.int32_t
-        kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
-        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(hint, [builder.inttoptr(arguments[0], pointer), number(0), number(2), number(1)])
-
-    return numba.void(numba.intp), emit
-
-
-@numba.njit(fastmath=_FAST_MATH)
-def _from_bfloat16(bits: np.uint16) -> np.float32:
-    return np.uint32(np.uint32(bits) << np.uint32(16)).view(np.float32)
-
-
-@numba.njit(fastmath=_FAST_MATH)
-def _to_bfloat16(number: np.float32) -> np.uint16:
-    return np.uint16(np.uint32(np.float32(number).view(np.uint32) + np.uint32(0x8000)) >> np.uint32(16))
-
-
-@numba.njit(fastmath=_FAST_MATH)
-def _unchanged(number: np.float32) -> np.float32:
-    return number
-
-
-@numba.njit(fastmath=_FAST_MATH)
-def _exp(x: np.float32) -> np.float32:
-    """e^x for x <= 0, to float32 precision. Unlike the C library's, it vectorises."""
-    x = float32(-60) if x < float32(-60) else x
-    halvings = np.rint(x * float32(1.4426950408889634))
-    rest = x - halvings * float32(0.6931471805599453)
-    series = float32(1 / 120) + rest * float32(1 / 720)
-    series = float32(1 / 6) + rest * (float32(1 / 24) + rest * series)
-    series = float32(1) + rest * (float32(1) + rest * (float32(0.5) + rest * series))
-    return series * np.int32((int32(halvings) + int32(127)) << int32(23)).view(np.float32)
-
-
-@numba.njit(fastmath=_FAST_MATH, error_model="numpy")
-def _softmax(scores: np.ndarray) -> None:
-    # Floats order as their bits do once the negative ones are flipped, and an integer maximum vectorises.
-    top = int32(-(2**31))
-    for i in range(len(scores)):
-        bits = np.float32(scores[i]).view(np.int32)
-        top = max(top, int32(bits ^ ((bits >> 31) & 0x7FFFFFFF)))
-    largest, total = np.int32(top ^ ((top >> 31) & 0x7FFFFFFF)).view(np.float32), float32(0)
-    for i in range(len(scores)):
-        scores[i] = _exp(scores[i] - largest)
-        total += scores[i]
-    for i in range(len(scores)):
-        scores[i] /= total
-
-
-@cache
-def _kernel(size: int, groups: int, cache_dtype: torch.dtype, dtype: torch.dtype) -> Callable[..., None]:
-    """Compile for one head size, so that the inner loops unroll into vector instructions."""
-    rounded = dtype == torch.bfloat16
-    read, write = (_from_bfloat16, _to_bfloat16) if rounded else (_unchanged, _unchanged)
-    cached = _from_bfloat16 if cache_dtype == torch.bfloat16 else _unchanged
-    cell_bytes = size * cache_dtype.itemsize
-
-    # Waiting for memory would take half the time, so each loop fetches what the next will read.
-    @numba.njit
-    def fetch_four(address: int) -> None:
-        for offset in range(0, 4 * cell_bytes, 64):
-            _prefetch(address + offset)
-
-    @numba.njit(fastmath=_FAST_MATH, error_model="numpy")
-    def score(query: np.ndarray, keys: np.ndarray, upcoming: int, scores: np.ndarray) -> None:
-        count = len(keys)
-        for cell in range(0, count - 3, 4):
-            four = keys[cell : cell + 4]
-            fetch_four(upcoming + cell * cell_bytes)
-            for group in range(groups):
-                a = b = c = d = float32(0)
-                for i in range(size):
-                    q = query[group, i]
-                    a, b = a + q * cached(four[0, i]), b + q * cached(four[1, i])
-                    c, d = c + q * cached(four[2, i]), d + q * cached(four[3, i])
-                out = scores[group, cell : cell + 4]
-                out[0], out[1], out[2], out[3] = a, b, c, d
-        for cell in range(count - count % 4, count):
-            for group in range(groups):
-                product = float32(0)
-                for i in range(size):
-                    product += query[group, i] * cached(keys[cell, i])
-                scores[group, cell] = product
-
-    @numba.njit(fastmath=_FAST_MATH, error_model="numpy")
-    def mix(weights: np.ndarray, values: np.ndarray, upcoming: int, mixed: np.ndarray) -> None:
-        count = len(values)
-        for cell in range(0, count - 3, 4):
-            four = values[cell : cell + 4]
-            fetch_four(upcoming + cell * cell_bytes)
-            for group in range(groups):
-                w = weights[group, cell : cell + 4]
-                a, b, c, d = w[0], w[1], w[2], w[3]
-                for i in range(size):
-                    pair = a * cached(four[0, i]) + b * cached(four[1, i])
-                    mixed[group, i] += pair + c * cached(four[2, i]) + d * cached(four[3, i])
-        for cell in range(count - count % 4, count):
-            for group in range(groups):
-                a, one = weights[group, cell], values[cell]
-                for i in range(size):
-                    mixed[group, i] += a * cached(one[i])
-
-    @numba.njit(fastmath=_FAST_MATH, error_model="numpy")
-    def attend_one(
-        queries: np.ndarray, keys: np.ndarray, values: np.ndarray, next_keys: int, token: int, shares: bool,
-        prefix_scores: np.ndarray, errors: np.ndarray, scale: np.float32, output: np.ndarray,
-    ) -> None:  # fmt: skip
-        """One softmax over own and prefix cells. `prefix_scores` become the prefix's weights."""
-        tokens, own, prefix = len(queries) // groups, len(keys), prefix_scores.shape[1]
-        vectors = np.empty((groups, size), np.float32)
-        weights = np.empty((groups, own + prefix), np.float32)
-        for group in range(groups):
-            query = queries[group * tokens + token]
-            for i in range(size):
-                vectors[group, i] = read(query[i]) * scale
-        score(vectors, keys, np.int64(values.ctypes.data), weights)
-        for group in range(groups):
-            row = group * tokens + token
-            given, error, tail = prefix_scores[row], errors[row], weights[group, own:]
-            for i in range(prefix):
-                tail[i] = (read(given[i]) + (read(error[i]) if rounded else float32(0))) * scale
-            _softmax(weights[group, : own + prefix * shares])
-            for i in range(prefix):
-                given[i] = write(tail[i] if shares else float32(0))
-            for i in range(size):
-                vectors[group, i] = 0
-        mix(weights, values, next_keys, vectors)
-        for group in range(groups):
-            result = output[group * tokens + token]
-            for i in range(size):
-                result[i] = write(vectors[group, i])
-
-    @numba.njit(parallel=True)
-    def attend(
-        queries: np.ndarray, keys: np.ndarray, values: np.ndarray, firsts: np.ndarray, lasts: np.ndarray,
-        shares: np.ndarray, scores: np.ndarray, errors: np.ndarray, scale: np.float32, output: np.ndarray,
-    ) -> None:  # fmt: skip
-        for task in numba.prange(len(keys) * len(lasts)):
-            head, token = divmod(np.int64(task), len(lasts))
-            first, end = firsts[token], lasts[token] + 1
-            next_keys = np.int64(keys[head, firsts[(token + 1) % len(lasts)]].ctypes.data)
-            attend_one(
-                queries[head], keys[head, first:end], values[head, first:end], next_keys, token,
-                shares[token], scores[head], errors[head], scale, output[head],
-            )  # fmt: skip
-
-    # Numba starts a thread for every core, and would leave torch's shared OpenMP pool at that count.
-    threads = torch.get_num_threads()
-    numba.set_num_threads(min(threads, numba.get_num_threads()))
-    torch.set_num_threads(threads)
-    return attend

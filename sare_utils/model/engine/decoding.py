@@ -123,6 +123,7 @@ class Decoder:
         layout = lay_out_arrays(self.cache.prefix, *slots, counts, table.tokens[row_of, in_slot])
         hidden = self.cache.decode(layout, self.held.pool, self.held.assign(row_of, positions))
         table.cached[rows] += counts
+        self.job.on_prefill(int((positions < -1).sum()))
         if not draws.any():
             return rows[:0]
 

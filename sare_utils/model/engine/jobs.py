@@ -56,6 +56,7 @@ class Decoding:
     on_tokens: Callable[[int], None] = lambda count: None
     batch_size: int | None = None
     keep_activations: bool = False  # hand them over, unless memory ran short
+    on_prefill: Callable[[int], None] = lambda count: None  # prompt tokens that a pass has read
     # Called when memory for hidden states runs short, with the response so far, how many tokens' states
     # were taken before, and a function that takes those up to a given token.
     on_partial: Callable[[Request, list[int], int, Callable[[int], Tensor]], None] = lambda *_: None

@@ -30,7 +30,7 @@ class AttentionCase(NamedTuple):
 
 
 @torch.inference_mode()
-def self_check(lm: LanguageModel) -> str | None:
+def find_fault(lm: LanguageModel) -> str | None:
     """Why the model must not take the fast path, or None.
 
     The whole model is checked on a few tokens. A long text would take minutes on a CPU, so what only a long
