@@ -28,8 +28,7 @@ PLACES = [
     Place(places.in_a_box),
     Place(places.in_a_tag),
     Place(places.after_a_label),
-    Place(places.lone_first_line),
-    Place(places.opening_in_bold, kinds=["text"]),
+    Place(places.answer_given_first),
     Place(places.sentences_with_numbers, is_stated=False, kinds=["number"]),
     Place(places.last_statement, is_stated=False),
     Place(places.first_statement, is_stated=False, kinds=["choice", "boolean"]),
@@ -72,9 +71,9 @@ def read_answer(line: str, kind: str, choices: Sequence[str] = (), is_stated: bo
     boxed = next(places.boxed_lists(line), None)
     if boxed:
         line, is_stated = boxed.content, True
-    elif "\\boxed" in line:  # an empty box, or one that was cut off
-        return None
-    elif kind in ("number", "math"):
+    else:
+        line = places.without_boxes(line)  # they are empty, or were cut off
+    if not boxed and kind in ("number", "math"):
         line = re.sub(r"!(?=[^\w$\\)}]*$| [A-Z])", ".", line)  # outside maths, it is no factorial
     if kind == "number":
         return read_number(line, is_stated)

@@ -46,6 +46,7 @@ class _Word(NamedTuple):
     text: str  # in lower case, and in one spelling
     is_name: bool  # it has a capital
     ends_phrase: bool  # punctuation or nothing comes next
+    comma_follows: bool
 
 
 def same_text(answer: str, gold: str, is_alias: bool = False) -> bool:
@@ -80,7 +81,8 @@ def _words(text: str) -> list[_Word]:
         is_initial = match[0] == "A" and text.startswith(".", match.end())
         if word not in _ARTICLES or is_initial or (match[0] == "A" and words):  # "vitamin A"
             ends_phrase = not re.match(r"[ -]+\w", text[match.end() : match.end() + 4])
-            words.append(_Word(_SPELLINGS.get(word, word), match[0][0].isupper(), ends_phrase))
+            comma_follows = text.startswith(",", match.end())
+            words.append(_Word(_SPELLINGS.get(word, word), match[0][0].isupper(), ends_phrase, comma_follows))
     return words
 
 
@@ -206,10 +208,12 @@ def _same_name(said: list[_Word], wanted: list[_Word]) -> bool:
     short, full = sorted([said, wanted], key=len)
     if len(short) < 2 or short[-1].text != full[-1].text or short[-1].text in _SORTS | _RENAMES:
         return False
-    if not all(word.is_name for word in short + full) or _RENAMES & (set(_texts(full)) - set(_texts(short))):
+    if not all(word.is_name for word in [*wanted, *full]):
         return False
-    if any(word.ends_phrase and len(word.text) > 1 for word in said[:-1]):
-        return False  # a list of names
+    if _RENAMES & (set(_texts(full)) - set(_texts(short))):
+        return False
+    if any(word.comma_follows for word in [*said[:-1], *wanted[:-1]]):
+        return False  # a list of names, or a place within another
     if _texts(full[-len(short) :]) == _texts(short):  # known by a middle name
         return True
     if not _same_given_name(short[0].text, full[0].text):

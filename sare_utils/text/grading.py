@@ -27,7 +27,9 @@ _BRACKETED = r"\(((?:[^()]|\([^()]*\))*)\)"
 _LETTER = re.compile(r"[A-Za-j][.)]?|\([A-Za-z]\)(?: [^()]+)?|\[[A-Z]\]|[A-Z]\) .+")
 _LATEX = re.compile(r"\\[a-z]{2}|[\^√π∞]|\d_[\d{]|^\$.+\$$")
 _PLAIN_MATHS = re.compile(rf"(?:[-+*/=<>()\[\]{{}}\d.,! ²³]|{FUNCTIONS}|[a-z](?![a-z]))++")
-_ARITHMETIC = re.compile(r"(?:[\d\s.,+*/^!(){}\[\]-]|\\(?:[dt]?frac|sqrt|times|cdot|div|left|right|binom))+")
+_ARITHMETIC = re.compile(
+    r"(?:[\d\s.,+*/^!(){}\[\]-]|\\(?:[dt]?frac|sqrt|times|cdot|div|left|right|binom|log_?))+"
+)
 
 
 class Judgement(NamedTuple):
@@ -149,8 +151,9 @@ def _as_latex(maths: str) -> str:
     maths = re.sub(r"(?<=\d)[eE]([+-]?\d+)\b(?<!\de[+-]\d)", r"\\times10^{\1}", maths)
     maths = re.sub(r"(?<=\d) x (?=\d)", r"\\times ", maths)
     maths = re.sub(rf"(?<![\\a-zA-Z{{])({FUNCTIONS})(?![a-zA-Z])", r"\\\1", maths.replace("√", "\\sqrt "))
+    maths = re.sub(rf"\\abs *{_BRACKETED}", r"|\1|", maths).replace("\\cbrt", "\\sqrt[3]")
     for _ in range(2):  # once more, for a root or a power inside another
-        maths = re.sub(rf"(\\sqrt|\^) *(?:{_BRACKETED}|(-?\d+(?:\.\d+)?))", _braced, maths)
+        maths = re.sub(rf"(\\sqrt(?:\[3\])?|\^) *(?:{_BRACKETED}|(-?\d+(?:\.\d+)?))", _braced, maths)
     return maths.translate(str.maketrans(_SYMBOLS))
 
 

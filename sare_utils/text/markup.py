@@ -15,7 +15,7 @@ DISPLAY_MATHS = re.compile(
 )
 # As in Pandoc, "$5 and $6" holds no maths.
 INLINE_MATHS = re.compile(r"(?<!\\)\$\$?(?=\S)((?:\\.|[^$\\])+)(?<=\S)\$\$?(?!\d)|\\\((.+?)\\\)")
-BOLD = re.compile(r"(?<![\w)*])(\*\*|__)(?=[^\s*_])(.+?)(?<=\S)\1")
+BOLD = re.compile(r"(?<![\w)*])(\*\*?|__)(?=[^\s*_])(.+?)(?<=\S)\1")
 SENTENCE_END = re.compile(
     r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[A-Z][a-z]\.)(?<!\\right\.)[*\"]*\s+(?=[*\"]*[A-Z$])"
 )
@@ -23,7 +23,7 @@ SENTENCE_END = re.compile(
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-z])\s*(?:\{|([^\s$]{1,200}))")
 _BRACE = re.compile(r"\\.|[{}]")
 _FONT = re.compile(
-    r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf|it|sf|tt)|mbox|boldsymbol|bm|emph|underline"
+    r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf|it|sf|tt|bb|cal)|operatorname|mbox|boldsymbol|bm|emph|underline"
     r"|(?:text)?color\{\w+\})\s*\{((?:[^{}]|\{[^{}]*\})*)\}"
 )
 _EMPHASIS = re.compile(r"</?(?:b|i|u|em|strong)>|`+|(?<!\w)_+(?=[^\s{_])|(?<=[^\s_])_+(?![\w{\\])|\*\*+")
@@ -60,14 +60,14 @@ def _closing_brace(text: str, start: int, end: int) -> int | None:
 
 def with_plain_dashes(text: str) -> str:
     """`text` with a hyphen for each character that is written as a minus sign."""
-    return re.sub(r"^\u2212 |(?<!\w)\u2014(?=\$?\d)", "-", text).translate(_DASHES)
+    return re.sub(r"^[\u2212\u2013] |(?<!\w)\u2014(?=\$?\d)", "-", text).translate(_DASHES)
 
 
 def without_fonts(text: str) -> str:
     """`text` without LaTeX's font commands: `\\textbf{C}` is `C`."""
     while _FONT.search(text):
         text = _FONT.sub(r"\1", text)
-    return re.sub(r"\\(?:bf|rm|it|displaystyle|[Ll]arge)\b ?", "", text)
+    return re.sub(r"\\(?:(?:math|text)?(?:bf|rm|it)|displaystyle|[Ll]arge)\b ?", "", text)
 
 
 def without_delimiters(text: str) -> str:
@@ -83,5 +83,5 @@ def without_emphasis(text: str) -> str:
 
 def plain(text: str) -> str:
     """`text` as it reads once it is rendered."""
-    text = re.sub(r"\\[ ,;:]|\\q?quad\b", " ", without_delimiters(without_fonts(text)))
+    text = re.sub(r"\\[ ,;:]|\\q?quad\b|\\left\b|\\right\b", " ", without_delimiters(without_fonts(text)))
     return without_emphasis(text.replace("\\&", "&").replace("\\%", "%"))

@@ -12,7 +12,8 @@ _OPENING_LETTER = re.compile(rf"\W*?(?P<named>{_NAMED})?(?P<bracket>[(\[])?(?P<l
 # "A" and "I" are also words. Before one of these, they can only be letters.
 _AFTER_A_LETTER = re.compile(
     r" (?:because|as|since|here|is|seems|and|or|but|which|for|with|given|due|based|if|so|in|only|not|then"
-    r"|by|from|on|at|the|this|it|alone|overall|though|although|according|after|when|where)\b"
+    r"|by|from|on|at|the|this|it|alone|overall|though|although|according|after|when|where"
+    r"|without|regardless|of|to|\w+ly|\w+ing (?:the|it|that|best))\b"
 )
 _LEADS_TO_A_LETTER = r"\b(?:is|be|it's|\w+ly|choose|pick|select|with|[Ss]o|[Tt]hus|[Hh]ence|[Tt]herefore),?|:"
 _INNER_LETTER = re.compile(
@@ -20,10 +21,11 @@ _INNER_LETTER = re.compile(
     r"|(?<![\w)])[(\[]([A-Z])[)\]]"
     rf"|(?:{_LEADS_TO_A_LETTER}) ([A-Z])(?:[.):]|$)"
     r"|\b([A-Z]) (?:is|must be|seems)(?: the)?(?: only| most)? (?:correct|right|best|answer|likely)\b"
+    r"|\b[Oo]nly ([A-Z]) [a-z]"
 )
 # What follows a letter in a hedge: "B or C", "B, C", and "(B) zinc or (C) tin".
 _SECOND_LETTER = re.compile(
-    r"[)\]]?,? ?(?:or|and|/|&)(?: maybe| possibly| perhaps)? ?"
+    r"[)\]]?,? ?\(?(?:or|and|/|&)(?: maybe| possibly| perhaps)? ?"
     rf"(?:{_NAMED})?[(\[]?[A-Z]\b(?!\)? (?:is|are|am)\b)"
     r"|[)\]]?, ?[(\[]?[A-Z](?:[)\],.]|$| or | and )"
     r"|(?!\W*(?i:both|either|neither))[^.]*(?:\. ?[a-z][^.]*)? or (?:[(\[][A-Z][)\]]|[A-Z][).] )"
@@ -92,7 +94,11 @@ def read_yes_or_no(line: str, is_stated: bool) -> str | None:
     if opening := _OPENING_VERDICT.match(line):
         rest = line[opening.end() :]
         # "No penguin flies" is no verdict, unless a label says that one comes next.
-        starts_a_phrase = _NO_VERDICT.match(rest) if is_stated else re.match(r" (?!because|since)\w", rest)
+        starts_a_phrase = (
+            _NO_VERDICT.match(rest)
+            if is_stated
+            else re.match(r" (?!(?:because|since|it|he|she|they|there|that|you)\b)\w", rest)
+        )
         if not starts_a_phrase:
             return str(opening[1] in ("yes", "true"))
     if closing := _CLOSING_VERDICT.search(_first_clause(line)) or _CLOSING_VERDICT.search(line):

@@ -22,7 +22,7 @@ _ANSWER_KEYS = [
 _VAGUE_KEY = re.compile(
     r"(?:correct|best|selected)?(?:choice|option)|result|prediction|verdict|solution|value"
 )
-_JSON_ESCAPE = re.compile(r'\\(?:([\\"/])|u([0-9a-fA-F]{4})|n(?![a-z]))')
+_JSON_ESCAPE = re.compile(r'\\(?:([\\"/])|u(?![dD][89a-fA-F])([0-9a-fA-F]{4})|n(?![a-z]))')
 
 
 def in_json(text: str) -> Iterator[str]:
@@ -43,6 +43,8 @@ def in_json(text: str) -> Iterator[str]:
 
 def _json_value(field: re.Match[str]) -> str:
     value = field["text"] or field["python"] or field["bare"] or (field["items"] or "").replace('"', "")
+    if re.search(r"(?<!\\)\\(?!u[0-9a-fA-F]{4}|n)[a-zA-Z]{2}", value):  # LaTeX that was never escaped
+        return value
     return _JSON_ESCAPE.sub(lambda escape: escape[1] or chr(int(escape[2] or "0A", 16)), value)
 
 
@@ -55,7 +57,7 @@ def _within(content: str) -> Iterator[str]:
     lines = _lines(content[:LONGEST_ANSWER])
     if len(lines) > 1 and len(lines[0].split()) > 3:
         yield from last_statement(content)
-    if lines and not re.fullmatch(_PLACEHOLDER, content):
+    if lines and not _is_a_placeholder(content):
         yield " ".join(lines) if lines[0].endswith((",", ":")) else lines[0]
 
 
@@ -65,8 +67,12 @@ _CLOSING_PHRASE = re.compile(r"the final answer is\b", re.IGNORECASE)
 _ECHO = (
     r"(?i:[(\[{<]\s*(?:(?:your |final )*answer(?: here)?|number|letter|yes or no|true or false)\s*[)\]}>])"
 )
-_PLACEHOLDER = rf"[\s.…?_]*|\\[lc]?dots|{_ECHO}|(?i:(?:\\text\{{)?(?:(?:your|final)\W+)*answer(?: here)?\}}?)"
-_LEAD_IN = re.compile(rf"(?:[\s:\uff1a*]|(?<![^\s*])[-\u2013\u2014>] |^\u2014|<answer>|{_ECHO}(?=[ \t]*:))*")
+_PLACEHOLDER = re.compile(
+    rf"[\s.…?_]*|\\[lc]?dots|\\phantom.*|{_ECHO}|(?i:(?:(?:your|final).)*answer(?: here)?)"
+)
+_LEAD_IN = re.compile(
+    rf"(?:[\s:\uff1a*]|(?<![^\s*])(?:[-\u2014>→] |\u2013 (?!\d))|^\u2014|<answer>|{_ECHO}(?=[ \t]*:))*"
+)
 _NEXT_PART = re.compile(rf"(?:Step \d+|Problem|Question):|(?i:the final answer is\b)|{_ECHO}")
 
 
@@ -79,7 +85,8 @@ def _lines_after(markers: Iterable[re.Match[str]]) -> Iterator[str]:
     for marker in markers:
         rest = marker.string[marker.end() : marker.end() + 2 * LONGEST_ANSWER]
         lines = _lines(_LEAD_IN.sub("", rest, count=1).partition("</answer>")[0])
-        if not lines or _NEXT_PART.match(lines[0]):
+        lists_options = [option and option[1] for option in map(_OPTION.match, lines[:3])] == ["A", "B", "C"]
+        if not lines or lists_options or _NEXT_PART.match(lines[0]):
             continue
         runs_on = len(lines) > 1 and re.search(r"(?::|\bis|\bare)\**$", lines[0])
         yield " ".join(lines[:2]) if runs_on else lines[0]
@@ -97,20 +104,21 @@ _BETWEEN_LISTED_BOXES = re.compile(
     r"(?:[\s$,;&*]|\\[\[\](),; \\]|\\q?quad|\\text\s*\{|\}|\b(?:and|or|also)\b|(?<=\n)(?:-|\d\.)"
     r"|\\?[a-zA-Z]{1,6}(?:_\{?\w\}?)?\s*=)*+"
 )
+_FORMULA = re.compile(r"=|≈|\\approx|^[A-Z]\b[^.):]|^[a-z]\b")
 _MINUS_BEFORE_BOX = re.compile(r"(?<![\w)}])(?<![\d)}] )[-\u2212](?:\$|\\\()?$")
 
 
 def in_a_box(text: str) -> Iterator[str]:
     """Each box in `text`, last to first."""
     for box in boxed_lists(text):
-        if re.search(r"=|≈|\\approx", box.content):  # models also box a formula on the way to their answer
+        if _FORMULA.search(box.content):  # models also box one on the way to their answer
             yield from after_a_label(text[box.end : box.end + 10 * LONGEST_ANSWER])
         yield f"\\boxed{{{box.content}}}"
 
 
 def boxed_lists(text: str) -> Iterator[markup.Box]:
     """Boxes that hold something, last to first. Those with only "and" or the like between them are one."""
-    boxes = [box for box in markup.last_boxes(text) if not re.fullmatch(_PLACEHOLDER, box.content)]
+    boxes = [box for box in markup.last_boxes(text) if not _is_a_placeholder(box.content)]
     while boxes:
         listed = [boxes.pop()]
         while boxes and _BETWEEN_LISTED_BOXES.fullmatch(text, boxes[-1].end, listed[0].start):
@@ -118,6 +126,17 @@ def boxed_lists(text: str) -> Iterator[markup.Box]:
         is_negated = _MINUS_BEFORE_BOX.search(text, max(0, listed[0].start - 3), listed[0].start)
         content = ("-" if is_negated else "") + as_list([box.content for box in listed])
         yield markup.Box(content, listed[0].start, listed[-1].end)
+
+
+def without_boxes(line: str) -> str:
+    """`line` without its boxes, and without what follows one that never closes."""
+    for box in reversed(markup.last_boxes(line)):
+        line = line[: box.start] + line[box.end :]
+    return line.partition("\\boxed")[0]
+
+
+def _is_a_placeholder(content: str) -> bool:
+    return bool(_PLACEHOLDER.fullmatch(markup.plain(content[:LONGEST_ANSWER])))
 
 
 # A tag. A stop sequence often takes its closer away.
@@ -143,7 +162,7 @@ _LABEL = re.compile(
     rf"\b(?:(?:the|my|our|{_SORT_OF_ANSWER}) \**answer|(?:{_SORT_OF_ANSWER}|my) (?:option|choice))\**"
     r"(?: (?:here|to (?:the|this|your) \w+|[^.:\n]{1,120}(?= (?:is|be):)))?"
     r"(?: (?:is|(?:would|should|must|will) be)\b(?! (?:not|correct|right|wrong|consistent)\b)| ?[:\uff1a])"
-    r"|(?:\b(?:final|correct) |(?<![a-z] )\b)(?:answer|ans)[* \t]{0,9}(?:[:\uff1a=]|[-\u2013\u2014] |\r?$)"
+    r"|(?:\b(?:final|correct) |(?<![a-z] )\b)(?:answer|ans)[* \t]{0,9}(?:[:\uff1a=→]|[-\u2013\u2014] |\r?$)"
     r"|答案(?:是|为|[:\uff1a])",
     re.IGNORECASE | re.MULTILINE,
 )
@@ -164,35 +183,39 @@ def _last(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
 
 # A bare line, which nothing marks as the answer.
 
-_LONE_ANSWER = re.compile(
-    r"\s*([*(]*(?:[A-Z]|-?\$?\d[\d,./]*(?<=\d)%?|[Yy]es|[Nn]o|True|False)[*).]*) *\r?\n\r?\n"
+_OPENS_WITH_AN_ANSWER = re.compile(
+    r"[*(]*(?:-?\$?\d[\d,./]*(?<=\d)%?\**$|[A-Z][*.)]*$|[A-Z][.)]\** \D{1,60}$|(?:Yes|No|True|False)\**(?:[.,!]|$))"
+)
+_NAME_IN_BOLD = re.compile(r"\b(?:is|was|are|were) (?:the )?\*\*([^*\d]+)\*\*")
+_CONCLUDES = re.compile(
+    r"\*\*\W*$|^\W*(?:So|Thus|Therefore|Hence|=)(?!\w)|^\W*\w+\W*$|\b(?:correct|answer)\b"
 )
 _OPTION = re.compile(r"(?:[-*] )?[*(]*(?:Option )?([A-Z])[*]*[).:]")
-_PLEASANTRY = re.compile(r"(?i)\b(?:let me know|hope (?:this|that|it)|feel free|would you like)")
+_AFTERTHOUGHT = re.compile(
+    r"(?i)\b(?:let me know|hope (?:this|that|it)|feel free|would you like)"
+    r"|^\W*(?:check|verification|note)\b|^\(.{9,}\)\.?$"
+)
 _NO_STATEMENT = re.compile(
-    rf"{_PLEASANTRY.pattern}|\b(?:let me|let['\u2019]s|(?:we|i) (?:need|have to))\b|[?:]$"
+    rf"{_AFTERTHOUGHT.pattern}|\b(?:let me|let['\u2019]s|(?:we|i) (?:need|have to))\b|[?:]$"
 )
 
 
-def lone_first_line(text: str) -> Iterator[str]:
-    """A number, letter, yes or no that opens `text`, in a paragraph of its own."""
-    if lone := _LONE_ANSWER.match(text):
-        yield lone[1]
-
-
-def opening_in_bold(text: str) -> Iterator[str]:
-    """A chat model often says "It is **Vienna**." first, and then goes on about it."""
-    opening = re.search(r"\b(?:is|was|are|were) (?:the )?\*\*([^*]+)\*\*", next(first_statement(text), ""))
-    concludes = re.search(r"\*\*|^(?:So|Thus|Therefore|Hence)\b", next(last_statement(text), ""))
-    if opening and not concludes:
-        yield opening[1]
+def answer_given_first(text: str) -> Iterator[str]:
+    """The answer that opens `text`, where a model gives it first and then goes on about it."""
+    opening, ending = next(first_statement(text), ""), next(last_statement(text), "")
+    if _CONCLUDES.search(ending):
+        return
+    if _OPENS_WITH_AN_ANSWER.match(opening):
+        yield opening
+    elif named := _NAME_IN_BOLD.search(opening):
+        yield named[1]
 
 
 def sentences_with_numbers(text: str) -> Iterator[str]:
     """The sentences of `text` that hold a digit, last to first."""
     for line in reversed(_lines(text.rstrip()[-4 * LONGEST_ANSWER :])):
         for sentence in reversed(markup.SENTENCE_END.split(line)):
-            if re.search(r"\d", sentence) and not _PLEASANTRY.search(sentence):
+            if re.search(r"\d", sentence) and not _AFTERTHOUGHT.search(sentence):
                 yield re.sub(r"^\d+[.)] +(?=\D)", "", sentence)
 
 

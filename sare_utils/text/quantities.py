@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sare_utils.text import markup, numerals
 
-FUNCTIONS = "sqrt|cbrt|pi|(?:arc)?(?:sin|cos|tan)h?|cot|sec|csc|log|ln|exp"
+FUNCTIONS = "sqrt|cbrt|abs|pi|(?:arc)?(?:sin|cos|tan)h?|cot|sec|csc|log|ln|exp"
 
 _PYTHON_POWER = re.compile(r"(?<=[\w)])\*\*(?=-?[\w(])|(?<=[\w)]) \*\* (?=-?[\w(])")
 _A_WORD = rf"(?<![\\{{\w])(?!(?:{FUNCTIONS})\b)(?:[a-zA-Z]{{3}}|or |i\.e)"
@@ -49,10 +49,13 @@ _PROSE = re.compile(f"{'|'.join(_NOT_WORDS)}|(?P<word>{'|'.join(_WORDS)})")
 
 _EQUALS = re.compile(r"(?<![<>!])=")
 _ABOUT = re.compile(r"≈|\\approx\b")
-_STATES = re.compile(r"\b(?:is|are|was|were|be|equals?|equal to|get|gives|total of)(?: about| \w+ly)?$")
+_GIVES_A_RESULT = re.compile(
+    r"\b(?:is|are|was|were|be|equals?|equal to|get|gives|total of|(?:cost|need|take|earn|pay|save)s?)"
+    r"(?: about| \w+ly)?$"
+)
 # What may follow a number without changing it: no variable, digit, operator or other command.
 _UNIT = re.compile(
-    r"(?::00)?(?![xyzni]\b| ?pi\b)"
+    r"(?::00)?(?![a-fi-knp-rt-z]\b| ?pi\b)"
     r"(?:\\%|\^\{?\\circ\}?|\\(?:mu|Omega)|[a-zA-Z]\^\{?-?\d\}?|[^\d\\^√π!+*,(])*"
 )
 
@@ -64,7 +67,9 @@ class _Quantity(NamedTuple):
 
 def read_number(line: str, is_stated: bool) -> str | None:
     """The number in `line`, without its unit. An expression or a hedge is returned whole."""
-    line = re.sub(r"<<[^<>]*>>", "", markup.without_fonts(line))  # GSM8K's notes for a calculator
+    line = re.sub(r"<<[^<>]*>>", "", line)  # GSM8K's notes for a calculator
+    line = markup.without_fonts(re.sub(r"(?<= )\\textbf\{([^{}]*)\}", r"**\1**", line))
+    line = re.sub(r"(?<=\d) and (?=\d/\d)", " ", line)
     line = re.sub(r"\\[,;: ]|\\(?=\d)|~", " ", numerals.in_plain_digits(line))
     quantity = _main_quantity(line, is_stated, needs=r"\d")
     if quantity is None:
@@ -106,13 +111,14 @@ def _main_quantity(line: str, is_stated: bool, needs: str) -> str | None:
     quantities = _quantities(sentence, needs)
     if not quantities:
         return None
-    equations = [quantity for quantity in quantities if "=" in quantity.text]
-    if is_stated and not quantities[0].words_before and not equations:
-        return quantities[0].text
+    if sentence.count("**") % 2 and re.match(r"[^*]*[^\s*]\*\*", sentence):  # the label took its opening mark
+        sentence = "**" + sentence
     bold = [quantity for _, span in markup.BOLD.findall(sentence) for quantity in _quantities(span, needs)]
     if bold and len(bold) < len(quantities):
         quantities = bold
-    results = [each for each in quantities if "=" in each.text or _STATES.search(each.words_before)]
+    if is_stated and not quantities[0].words_before and not any("=" in each.text for each in quantities):
+        return quantities[0].text
+    results = [each for each in quantities if "=" in each.text or _GIVES_A_RESULT.search(each.words_before)]
     if results:
         return results[-1].text
     return quantities[0 if is_stated else -1].text

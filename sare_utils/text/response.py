@@ -5,10 +5,13 @@ from typing import NamedTuple
 
 # What opens and what closes thinking, as regular expressions.
 THINKING_STYLES = [
-    (r"<think(?:ing)?>", r"</think(?:ing)?>"),  # DeepSeek-R1, Qwen, SmolLM3 and most others
+    (r"<(?i:think(?:ing)?)>", r"</(?i:think(?:ing)?)>"),  # DeepSeek-R1, Qwen, SmolLM3 and most others
     (r"<[a-z]{1,12}[:_]think>", r"</[a-z]{1,12}[:_]think>"),  # Seed-OSS, LongCat
-    (r"<[Tt]hought>", r"</[Tt]hought>"),  # EXAONE Deep, Marco-o1
+    (r"<[Tt]houghts?>", r"</[Tt]houghts?>"),  # EXAONE Deep, Marco-o1
     (r"<reason(?:ing)?>", r"</reason(?:ing)?>"),
+    (r"<analysis>", r"</analysis>"),
+    (r"<reflection>", r"</reflection>"),
+    (r"<\|think\|>", r"<\|/think\|>"),
     (r"<scratchpad>", r"</scratchpad>"),
     (r"\[THINK\]", r"\[/THINK\]"),  # Magistral
     (r"◁think▷", r"◁/think▷"),  # Kimi
@@ -34,7 +37,7 @@ _SPECIAL_TOKEN = re.compile(
     r"|<\|start_header_id\|>assistant<\|end_header_id\|>"
     r"|<[|\uff5c][\w\u2581 /]{2,40}[|\uff5c]>|<\|\w{2,20}>|<\w{2,20}\|>|\[\|\w{2,20}\|\]"
     r"|</?(?:s|response|[Oo]utput|solution)>"
-    r"|<(?:(?:seed:)?[be]os|pad|(?:start|end)_of_\w{2,20}|(?:unused|extra_id_|SPECIAL_)\d{1,4})>"
+    r"|<(?:(?:seed:)?[be]os|[BE]OS|pad|unk|(?:start|end)_of_\w{2,20}|(?:unused|extra_id_|SPECIAL_)\d{1,4})>"
     r"|\[(?:/?INST|[BE]OS|PAD|END FINAL RESPONSE)\]"
 )
 

@@ -1,15 +1,16 @@
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sare_utils import SareError, grade, load_problems
 from sare_utils.settings import KINDS, PAPER_DATASETS
 from sare_utils.text import math_judge
 from sare_utils.text.answers import extract_answer, has_final_answer
-from sare_utils.text.grading import grade_as_published
+from sare_utils.text.grading import grade_as_published, judge
 
 FINAL = "The final answer is: "
 
@@ -146,6 +147,34 @@ def test_maths_is_graded_in_a_thread_and_in_bounded_time(monkeypatch):
 @given(st.text(), st.sampled_from([kind for kind in KINDS if kind != "math"]))
 def test_any_text_gets_a_verdict(text, kind):
     assert grade(FINAL + text, "1", kind) in (True, False)
+
+
+FRAGMENTS = [
+    *"0 1 7. 1/0 1e999 ½ ² - \u2212 $ $$ \\ \\boxed{ \\text{ { } ( ) [ ] ** _ = ≈ , . : ! & ' A B I a yes or in".split(),
+    *[
+        " ",
+        "\n",
+        "\n\n",
+        FINAL,
+        "Answer: ",
+        "<answer>",
+        '{"answer": ',
+        '"',
+        "\\ud83d",
+        "Step 1:",
+        "<think>",
+        "Rome",
+    ],
+]
+
+
+@settings(max_examples=400)
+@given(*[st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join)] * 2)
+def test_any_markup_gets_a_verdict_and_an_answer_that_can_be_stored(response, gold):
+    with patch.object(math_judge, "equivalent", return_value=False):
+        for kind in KINDS:
+            judgement = judge(response, gold, kind, aliases=[gold], choices=["Rome", gold])
+            assert judgement.correct in (True, False) and isinstance(judgement.answer.encode(), bytes)
 
 
 @given(st.integers(-(10**12), 10**12), st.sampled_from(["{}", "{:,}", "${:,.2f}.", "**{}** eggs"]))
