@@ -15,7 +15,10 @@ from sare_utils.text.response import read_response
 
 
 class Place(NamedTuple):
-    """Somewhere that an answer may be: its `lines`, best first, and the `kinds` that are looked for there."""
+    """Somewhere that an answer may be: its `lines`, best first, and the `kinds` that are looked for there.
+
+    `is_stated` says that something marks those lines as the answer. Other lines are read more strictly.
+    """
 
     lines: Callable[[str], Iterator[str]]
     is_stated: bool = True
@@ -28,7 +31,7 @@ PLACES = [
     Place(places.in_a_box),
     Place(places.in_a_tag),
     Place(places.after_a_label),
-    Place(places.answer_given_first),
+    Place(places.answer_given_first, is_stated=False),
     Place(places.sentences_with_numbers, is_stated=False, kinds=["number"]),
     Place(places.last_statement, is_stated=False),
     Place(places.first_statement, is_stated=False, kinds=["choice", "boolean"]),

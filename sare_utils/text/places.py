@@ -10,11 +10,14 @@ from sare_utils.text.numerals import as_list
 
 # A JSON field. Models' JSON is often invalid, above all around LaTeX, so a parser would refuse it.
 
-_JSON_FIELD = re.compile(
-    r"""[{,\n]\s{0,40}+["'](?P<key>[\w -]{1,40})["'] ?:\s{0,9}+(?:"(?P<text>(?:[^"\\]++|\\.)*+)"|"""
-    r"""'(?P<python>[^']*+)'|\[(?P<items>[^\[\]]{0,500}+)\]|(?P<bare>(?!\{)(?:[^,\n{}"]|\{[^{}\n]{0,99}\}){1,99}))""",
-    re.DOTALL,
-)
+_JSON_VALUES = [
+    r'"(?P<text>(?:[^"\\]++|\\.)*+)"',
+    r"'(?P<python>[^']*+)'",
+    r"\[(?P<items>[^\[\]]{0,500}+)\]",
+    r'(?P<bare>(?!\{)(?:[^,\n{}"]|\{[^{}\n]{0,99}\}){1,99})',
+]
+_JSON_KEY = r"[{,\n]\s{0,40}+[\"'](?P<key>[\w -]{1,40})[\"'] ?:\s{0,9}+"
+_JSON_FIELD = re.compile(f"{_JSON_KEY}(?:{'|'.join(_JSON_VALUES)})", re.DOTALL)
 _ANSWER_KEYS = [
     re.compile(r"(?:the)?final(?:answer|result)?"),
     re.compile(r"(?:correct|best|short|selected|predicted|my)?ans(?:wer)?(?:letter|choice|key|value|text)?"),
@@ -159,10 +162,13 @@ _HEADING = re.compile(r" *Step|[^\n]{0,200}?[A-Za-z]{2}[^\n]{0,200}+\n\s{0,20}\S
 _A_COLON = re.compile(r"^A:", re.MULTILINE)
 _SORT_OF_ANSWER = r"final|correct|best|right|likely|exact|short|most \w{1,20}"
 _LABEL = re.compile(
+    # "The best answer here would be", "Correct option:"
     rf"\b(?:(?:the|my|our|{_SORT_OF_ANSWER}) \**answer|(?:{_SORT_OF_ANSWER}|my) (?:option|choice))\**"
     r"(?: (?:here|to (?:the|this|your) \w+|[^.:\n]{1,120}(?= (?:is|be):)))?"
     r"(?: (?:is|(?:would|should|must|will) be)\b(?! (?:not|correct|right|wrong|consistent)\b)| ?[:\uff1a])"
+    # "Answer:" or a heading, but not "to answer:"
     r"|(?:\b(?:final|correct) |(?<![a-z] )\b)(?:answer|ans)[* \t]{0,9}(?:[:\uff1a=→]|[-\u2013\u2014] |\r?$)"
+    # The same in Chinese, which Qwen's models slip into
     r"|答案(?:是|为|[:\uff1a])",
     re.IGNORECASE | re.MULTILINE,
 )
@@ -184,7 +190,9 @@ def _last(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
 # A bare line, which nothing marks as the answer.
 
 _OPENS_WITH_AN_ANSWER = re.compile(
-    r"[*(]*(?:-?\$?\d[\d,./]*(?<=\d)%?\**$|[A-Z][*.)]*$|[A-Z][.)]\** \D{1,60}$|(?:Yes|No|True|False)\**(?:[.,!]|$))"
+    r"[*(]*(?:-?\$?\d[\d,./]*(?<=\d)%?\**$"  # 42
+    r"|[A-Z][*.)]*$|[A-Z][.)]\** \D{1,60}$"  # C, or "C. tin"
+    r"|(?:Yes|No|True|False)\**(?:[.,!]|$))"
 )
 _NAME_IN_BOLD = re.compile(r"\b(?:is|was|are|were) (?:the )?\*\*([^*\d]+)\*\*")
 _CONCLUDES = re.compile(

@@ -112,6 +112,7 @@ QUANTITIES = [
     ("It takes 2 trips.\nSo the cost is 40.\nLet me know if you need 1 more example!", "40", "1"),
     ("So the cost is 40.\n\nI hope this helps!", "40", "1"),
     ("Thus\n\\[\nx = 12\n\\]", "12", "1"),
+    ("Yes, we can solve it.\nEach bag holds 5.\nThat makes 15 in all.", "15", "5"),
     ("42\n\nIt is 6 times 7.", "42", "7"),
     ("### ✅ Final Answer:\n\n**15** apples in 3 bags", "15", "3"),
     ("🎯 Answer: 15. That took 3 steps.", "15", "3"),

@@ -149,23 +149,10 @@ def test_any_text_gets_a_verdict(text, kind):
     assert grade(FINAL + text, "1", kind) in (True, False)
 
 
-FRAGMENTS = [
-    *"0 1 7. 1/0 1e999 ½ ² - \u2212 $ $$ \\ \\boxed{ \\text{ { } ( ) [ ] ** _ = ≈ , . : ! & ' A B I a yes or in".split(),
-    *[
-        " ",
-        "\n",
-        "\n\n",
-        FINAL,
-        "Answer: ",
-        "<answer>",
-        '{"answer": ',
-        '"',
-        "\\ud83d",
-        "Step 1:",
-        "<think>",
-        "Rome",
-    ],
-]
+FRAGMENTS = (
+    "0|1|7.|1/0|1e999|½|²|-|\u2212|$|$$|\\|\\boxed{|\\text{|{|}|(|)|[|]|**|_|=|≈|,|.|:|!|&|'|A|B|I|a|yes"
+    f'|or|in| |\n|\n\n|{FINAL}|Answer: |<answer>|{{"answer": |"|\\ud83d|Step 1:|<think>|Rome'
+).split("|")
 
 
 @settings(max_examples=400)
