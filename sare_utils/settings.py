@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
-from typing import Any, TypedDict
+from typing import Any, Self, TypedDict
 
 from sare_utils.errors import SareError
 
@@ -64,48 +64,62 @@ def template_arguments(
     return (thinking["on"] if think else thinking["off"]) | (given or {}) or given
 
 
-@dataclass(frozen=True)
-class Settings:
-    """Everything about a run but its model and dataset. The defaults are the paper's."""
+@dataclass(frozen=True, kw_only=True)
+class _Checked:
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputSettings(_Checked):
+    """What reading a file needs: which of its rows to take, and how to read them."""
 
     n: int | None = option(None, int, f"problems a dataset ({BUILTIN_N} built-in ones, else {PAPER_N})", 1)
+    seed: int = option(0, int, "seed of the sample and of the decoding", 0)
+    prompt: str = option("auto", str, "auto, zero-shot, one-shot, thinking, or a text with {question}")
+    columns: dict[str, str] | None = option(None, dict, "the column of your file that has a role")
+    kind: str | None = option(None, str, f"how to grade your file: {', '.join(KINDS)} (from its answers)")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.kind not in (None, *KINDS):
+            raise SareError(f"kind must be one of {', '.join(KINDS)}, not {self.kind!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeasureSettings(_Checked):
+    """What a loaded model needs to read a trace and measure its steps."""
+
+    steps: str = option("auto", str, f"how to split a response: {', '.join(STEP_MODES)}")
+    chat_template_args: dict[str, Any] | None = option(None, dict, "chat template arguments, as JSON")
+    batch_size: int | None = option(None, int, "most sequences at once (from the free memory)", 1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.steps not in STEP_MODES:
+            raise SareError(f"steps must be one of {', '.join(STEP_MODES)}, not {self.steps!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateSettings(MeasureSettings, InputSettings):
+    """What a loaded model needs to write traces, which are measured as they are written."""
+
     samples: int = option(1, int, "traces for each problem", 1)
     think: bool = option(False, bool, "turn thinking on, with a prompt, limit and step mode that suit it")
-    seed: int = option(0, int, "seed of the sample and of the decoding", 0)
     temperature: float = option(0.7, float, "sampling temperature; 0 is greedy", 0)
     top_p: float = option(0.9, float, "probability mass to sample from")
     max_new_tokens: int | None = option(
         None, int, f"longest response ({PAPER_LIMIT}; {THINKING_LIMIT} if thinking)", 1
     )
     retries: int = option(5, int, "further attempts at a response with no final answer", 0)
-    prompt: str = option("auto", str, "auto, zero-shot, one-shot, thinking, or a text with {question}")
-    chat_template_args: dict[str, Any] | None = option(None, dict, "chat template arguments, as JSON")
     allow_truncation: bool = option(False, bool, "carry on though most traces hit the token limit")
-    steps: str = option("auto", str, f"how to split a response: {', '.join(STEP_MODES)}")
-    dtype: str | None = option(None, str, "float32, bfloat16 or float16 (the fastest safe one)")
-    device: str | None = option(None, str, "cpu, cuda, cuda:1, mps, or auto for every GPU (the fastest one)")
-    batch_size: int | None = option(None, int, "most sequences at once (from the free memory)", 1)
-    columns: dict[str, str] | None = option(None, dict, "the column of your file that has a role")
-    kind: str | None = option(None, str, f"how to grade your file: {', '.join(KINDS)} (from its answers)")
-    study: int | None = option(None, int, "traces to read again, for what needs the model (none)", 1)
-    jobs: int | None = option(None, int, "split the work: a process for each GPU, or so many Slurm jobs", 1)
-    slurm: dict[str, str] | None = option(None, dict, "run as a Slurm array, with these options of sbatch")
 
     def __post_init__(self) -> None:
-        check_fields(self)
-        for name, value in (self.slurm or {}).items():
-            if not re.fullmatch(r"[a-z_-]+=.+", f"{name}={value}"):
-                raise SareError(f"A Slurm option looks like partition=gpu, not {f'{name}={value}'!r}.")
+        super().__post_init__()
         if not 0 < self.top_p <= 1:
             raise SareError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
-        if self.steps not in STEP_MODES:
-            raise SareError(f"steps must be one of {', '.join(STEP_MODES)}, not {self.steps!r}.")
-        if self.kind not in (None, *KINDS):
-            raise SareError(f"kind must be one of {', '.join(KINDS)}, not {self.kind!r}.")
-        if self.dtype:
-            object.__setattr__(self, "dtype", dtype_name(self.dtype))
 
-    def suited_to(self, thinking: Thinking) -> "Settings":
+    def suited_to(self, thinking: Thinking) -> Self:
         """With the defaults filled in that depend on whether the model will think."""
         think = self.think or thinking["always"]
         return replace(
@@ -115,6 +129,34 @@ class Settings:
             prompt="thinking" if think and self.prompt == "auto" else self.prompt,
             steps="paragraphs" if think and self.steps == "auto" else self.steps,
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineSettings(_Checked):
+    """Where the work is done: how the model is loaded, and the jobs that share the work."""
+
+    dtype: str | None = option(None, str, "float32, bfloat16 or float16 (the fastest safe one)")
+    device: str | None = option(None, str, "cpu, cuda, cuda:1, mps, or auto for every GPU (the fastest one)")
+    jobs: int | None = option(None, int, "split the work: a process for each GPU, or so many Slurm jobs", 1)
+    slurm: dict[str, str] | None = option(None, dict, "run as a Slurm array, with these options of sbatch")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dtype:
+            object.__setattr__(self, "dtype", dtype_name(self.dtype))
+        for name, value in (self.slurm or {}).items():
+            if not re.fullmatch(r"[a-z_-]+=.+", f"{name}={value}"):
+                raise SareError(f"A Slurm option looks like partition=gpu, not {f'{name}={value}'!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(MachineSettings, GenerateSettings):
+    """Everything about a run but its model and dataset. The defaults are the paper's.
+
+    Each field is a flag of `sare run`, whose help explains it. Only `sare_utils.runs` needs them all.
+    """
+
+    study: int | None = option(None, int, "traces to read again, for what needs the model (none)", 1)
 
 
 # The settings that decide what a model writes, and those that concern traces that exist.

@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from sare_utils.errors import SareError
-from sare_utils.settings import Settings
+from sare_utils.settings import MachineSettings
 
 log = logging.getLogger(__name__)
 # An hour suits most queues, and a job that runs out of time is queued again.
 SLURM_DEFAULTS = {"time": 60, "cpus_per_task": 4, "mem": "32G"}
+# sbatch refuses a default beside any of these.
+_EXCLUSIVE = {"mem": {"mem_per_cpu", "mem_per_gpu"}, "cpus_per_task": {"cpus_per_gpu"}}
 _REQUEUES = 100
 _A_YEAR = 365 * 24 * 60
 
@@ -48,7 +50,7 @@ class _Job:
         return DelayedSubmission(self)
 
 
-def environments(settings: Settings, cells: int) -> list[dict[str, str]]:
+def environments(settings: MachineSettings, cells: int) -> list[dict[str, str]]:
     """The variables to set in each job that may run at once."""
     if settings.slurm is not None:
         if not shutil.which("sbatch"):
@@ -70,7 +72,10 @@ def environments(settings: Settings, cells: int) -> list[dict[str, str]]:
 
 
 def run_jobs(
-    works: Sequence[Callable[[], object]], places: Sequence[Mapping[str, str]], settings: Settings, out: Path
+    works: Sequence[Callable[[], object]],
+    places: Sequence[Mapping[str, str]],
+    settings: MachineSettings,
+    out: Path,
 ) -> list[str]:
     """Start each work in its place of `environments`, wait for all, and say what went wrong."""
     try:
@@ -105,17 +110,18 @@ def run_jobs(
     return [f"{text} (See {job.paths.stdout})" for job, text in zip(jobs, outcomes, strict=True) if text]
 
 
-def _slurm_parameters(settings: Settings) -> dict[str, Any]:
+def _slurm_parameters(settings: MachineSettings) -> dict[str, Any]:
     given = {name.lstrip("-").replace("-", "_"): value for name, value in (settings.slurm or {}).items()}
     if settings.device != "cpu" and not any(name.startswith(("gpus", "gres")) for name in given):
         given["gpus_per_node"] = "1"
-    options = SLURM_DEFAULTS | given
-    if any(name.startswith("mem_per") for name in given):  # sbatch takes only one of them
-        del options["mem"]
+    replaced = {default for default, rivals in _EXCLUSIVE.items() if rivals & given.keys()}
+    options = {name: value for name, value in SLURM_DEFAULTS.items() if name not in replaced} | given
     if not str(minutes := options.pop("time")).isdecimal():
         raise SareError(f"Give Slurm's time in whole minutes, not as {minutes}.")
     own = {"job_name": "sare", "time": int(str(minutes)), "stderr_to_stdout": True}
-    return own | {"additional_parameters": options}
+    # Since Slurm 22.05, srun may not inherit this option from sbatch, and the job would get one core.
+    srun_args = [f"--cpus-per-task={options['cpus_per_task']}"] if "cpus_per_task" in options else []
+    return own | {"additional_parameters": options, "srun_args": srun_args}
 
 
 def _wait(jobs: Sequence[Any], on_slurm: bool) -> None:

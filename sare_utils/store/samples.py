@@ -2,10 +2,10 @@
 
 import pandas as pd
 
-from sare_utils.settings import Settings
+from sare_utils.settings import GenerateSettings
 
 
-def with_samples(problems: pd.DataFrame, settings: Settings) -> pd.DataFrame:
+def with_samples(problems: pd.DataFrame, settings: GenerateSettings) -> pd.DataFrame:
     """A row for each trace to write, with its `sample` from 0, and the `id` that decides its draws."""
     rows = problems.iloc[pd.RangeIndex(len(problems)).repeat(settings.samples)].reset_index(drop=True)
     samples = rows.groupby("problem_id").cumcount()
