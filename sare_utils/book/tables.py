@@ -10,9 +10,7 @@ import numpy as np
 import pandas as pd
 
 from sare_utils.analysis.ranking import Estimate
-from sare_utils.columns import CONFIDENCE_COLUMNS
 from sare_utils.store.folder import replacing
-from sare_utils.store.run import Run
 
 Results: TypeAlias = pd.DataFrame | Mapping[Any, pd.DataFrame | pd.Series | Mapping[str, Any]]
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
@@ -82,25 +80,6 @@ def write_csv(table: pd.DataFrame, file: Path, missing: str = "undefined") -> No
     plain = pd.DataFrame(columns, table.index).map(_inert).rename(index=_inert, columns=_inert)
     with replacing(file) as draft:
         plain.to_csv(draft, na_rep=missing)
-
-
-def write_scores(run: Run, folder: Path) -> Path:
-    """A spreadsheet of a scored run, with a row for each trace."""
-    energies = run.steps.groupby("id")["energy"].agg(mean_energy="mean", last_energy="last")
-    names = [
-        "p_wrong",
-        "suspect_step",
-        "correct",
-        "answer",
-        "n_tokens",
-        "n_steps",
-        *energies,
-        *CONFIDENCE_COLUMNS,
-        "unmeasured",
-    ]
-    file = folder / f"{run.path.name}.csv"
-    write_csv(run.traces.set_index("id").join(energies).filter(names), file, missing="")
-    return file
 
 
 def _inert(cell: object) -> object:

@@ -6,6 +6,7 @@ import logging
 import sys
 from collections.abc import Collection, Sequence
 from dataclasses import fields
+from importlib.metadata import version
 from typing import Any
 
 from sare_utils.analysis.options import Analysis
@@ -37,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="sare", description="Re-run the paper on Step-Aware Reasoning Energy, and build its book."
     )
+    parser.add_argument("--version", action="version", version=f"sare {version('sare-utils')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
 
     def command(name: str, about: str) -> argparse.ArgumentParser:
@@ -69,6 +71,10 @@ def _parser() -> argparse.ArgumentParser:
     book = command("book", "build the book from stored runs, with no model and no network")
     book.add_argument("folders", nargs="*", metavar="RUNS_DIR", help="where to look (the recorded runs)")
     book.set_defaults(no_book=False)
+
+    runs = command("runs", "list the stored runs, and what tells them apart")
+    runs.add_argument("folders", nargs="*", metavar="RUNS_DIR", help="where to look (the output folder)")
+    runs.add_argument("--out", metavar="DIR", help="the output folder (output)")
 
     copy = command("notebooks", "copy the chapters out, to edit them or to open them in Jupyter")
     copy.add_argument("folder", nargs="?", default="notebooks", metavar="DIR", help="where to (notebooks)")

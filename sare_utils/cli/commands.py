@@ -10,7 +10,8 @@ from sare_utils.analysis.options import Analysis
 from sare_utils.beyond.voting import outcomes
 from sare_utils.book.building import Build, build
 from sare_utils.book.notebooks import copy_out
-from sare_utils.book.tables import write_scores
+from sare_utils.cli.listing import describe_runs
+from sare_utils.cli.scores import write_scores
 from sare_utils.inputs import hub
 from sare_utils.inputs.problems import read_dataset
 from sare_utils.locations import RECORDED, output_dir
@@ -66,6 +67,10 @@ def resample(options: Namespace) -> None:
 
 def book(options: Namespace) -> None:
     _finish(load_runs(options.folders or [RECORDED]), options, *_prepare(options))
+
+
+def runs(options: Namespace) -> None:
+    print(describe_runs([Path(each) for each in options.folders] or [output_dir(options.out) / "runs"]))
 
 
 def notebooks(options: Namespace) -> None:

@@ -19,7 +19,7 @@ from sare_utils.progress import Progress
 from sare_utils.settings import PAPER_LIMIT, Settings
 from sare_utils.store.samples import with_samples
 from sare_utils.text import prompts
-from sare_utils.text.grading import judge
+from sare_utils.text.verdicts import graded_columns
 
 # The truncation guard watches this many first problems. Fewer than half as many tell nothing.
 WATCHED = 16
@@ -156,16 +156,3 @@ def write_traces(
         if live:
             job.keep_activations, job.on_partial = True, live.take_ended_steps
         engine.decode(lm, job)
-
-
-def graded_columns(problem: Row, response: str) -> Row:
-    gold = None if pd.isna(problem["gold"]) else problem["gold"]
-    aliases, choices = list(problem["aliases"]), list(problem["choices"])
-    verdict = judge(response, gold, problem["kind"], aliases, choices, problem["prompt"])
-    return {
-        "parsed": verdict.has_closing_phrase,
-        "answer": verdict.answer,
-        # A trace that never parses counts as wrong, as in the paper's Table 4.
-        "correct": verdict.correct and verdict.has_closing_phrase,
-        "correct_paper": verdict.correct_paper,
-    }

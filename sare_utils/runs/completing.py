@@ -15,8 +15,10 @@ from sare_utils.runs.model_source import ModelSource
 from sare_utils.settings import Settings
 from sare_utils.store.folder import RunFolder
 from sare_utils.store.manifest import FORMAT, Manifest, is_scored, read_manifest
+from sare_utils.store.regrading import store_verdicts
 from sare_utils.store.run import Run, load_run, plain_name
 from sare_utils.store.shards import open_shard, take_up_shards
+from sare_utils.store.superseding import note_asked
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,8 @@ def ensure_all(models: list[ModelSource], samples: list[Sample], out: Path, sett
     for model in models:
         for sample in samples:
             path = _ensure(root, model, sample, settings)
+            note_asked(path, sample.file)
+            store_verdicts(RunFolder(path))
             size = sample.rows["problem_id"].nunique() if sample.kinds else len(sample.rows)
             runs.append(load_run(path, size, settings.samples))
             report_gaps(runs[-1].traces[["id", "unmeasured", "undefined_steps"]].to_dict("records"))
@@ -100,7 +104,7 @@ def _ensure(
         if missing := set(sample.rows["id"]) - complete:
             log.info("Running %d of %s", len(missing), generation["dataset"])
             if (folder.path / "manifest.json").exists():
-                manifest = read_manifest(folder.path) | {"thinking": lm.thinking}
+                manifest = read_manifest(folder.path) | {"generation": generation, "thinking": lm.thinking}
             recorder = Recorder(lm, folder, manifest, suited)
             if is_scored(manifest):
                 recorder.score(sample.rows, complete)

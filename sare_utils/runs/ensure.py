@@ -81,7 +81,7 @@ def score(
         "dataset": Path(file).name,
         "traces_digest": digest([digest(row) for row in traces.to_numpy().tolist()]),
     }
-    sample = Sample(in_seeded_order(traces, chosen.seed).iloc[: chosen.n], source)
+    sample = Sample(in_seeded_order(traces, chosen.seed).iloc[: chosen.n], source, file=_full_path(file))
     (run,) = ensure_all([reader], [sample], output_dir(out), chosen)
     if run.authorship:
         log.warning(run.authorship)
@@ -89,6 +89,13 @@ def score(
         _store_p_wrong(run.path, detector)
         run = load_run(run.path, len(run.traces))
     return run
+
+
+def _full_path(source: object) -> str:
+    """Of a file, also as `NAME=FILE`. Anything else has none."""
+    texts = [str(source), str(source).partition("=")[2]] if isinstance(source, str | Path) else []
+    paths = [Path(text).expanduser() for text in texts if text]
+    return next((str(path.resolve()) for path in paths if path.exists()), "")
 
 
 def _store_p_wrong(path: Path, detector: "Detector") -> None:
@@ -112,6 +119,6 @@ def _problems(dataset: str, settings: Settings) -> Sample:
         "problems_digest": digest(sorted(problems[["problem_id", "kind", "aliases"]].to_numpy().tolist())),
     }
     rows = with_samples(in_seeded_order(problems, settings.seed).iloc[:n], settings)
-    sample = Sample(rows, source, kinds=tuple(sorted(set(problems["kind"]))))
+    sample = Sample(rows, source, kinds=tuple(sorted(set(problems["kind"]))), file=_full_path(dataset))
     sample.identity(settings)  # refuses a bad prompt, before any model loads
     return sample

@@ -17,6 +17,7 @@ class Sample(NamedTuple):
     rows: pd.DataFrame  # problems to solve, or traces to score, with the `id` of each trace
     source: dict[str, Any]  # the dataset's name and digest
     kinds: tuple[str, ...] = ()  # of the answers in the whole dataset; none for traces to score
+    file: str = ""  # the full path of the user's file, which is no part of the run's identity
 
     def suit(self, settings: Settings, thinking: Thinking) -> Settings:
         """A trace that exists shows by itself whether it thinks."""
@@ -39,7 +40,12 @@ class Stored(NamedTuple):
 
 
 def model_folder(root: Path, name: str) -> Path:
-    return root / plain_name(Path(name).name if Path(name).is_dir() else name)
+    return root / plain_name(shared_name(name))
+
+
+def shared_name(model: str) -> str:
+    """A Hub id as it is, and a folder by its last part, since its full path may hold the user's name."""
+    return f"./{Path(model).name}" if Path(model).is_absolute() else model
 
 
 def find_stored(
@@ -56,6 +62,8 @@ def find_stored(
         model_folder(root, model.name).glob(f"{plain_name(sample.source['dataset'])}-*/manifest.json")
     ):
         manifest = read_manifest(file.parent)
+        if manifest["generation"]["model"] == shared_name(model.name) and model.revision:
+            manifest["generation"]["model"] = model.name  # the revision tells whether it is this folder
         suited = sample.suit(settings, thinking or manifest.get("thinking", NO_THINKING))
         if manifest["generation"] | weights | sample.identity(suited) == manifest["generation"]:
             found.append(Stored(file.parent, manifest, manifest["measurement"]["steps"] == suited.steps))

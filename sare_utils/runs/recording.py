@@ -22,6 +22,7 @@ from sare_utils.settings import Settings
 from sare_utils.store.folder import RunFolder, write_json
 from sare_utils.store.manifest import Machine, Manifest, is_scored
 from sare_utils.text import prompts
+from sare_utils.text.verdicts import grader_stamp
 
 SAVE_SECONDS = 1.0
 _COMPARED_PROMPTS = 64
@@ -66,6 +67,7 @@ class Recorder:
         for trace in traces:
             asked = trace["question"] or trace["prompt"] or "".join(m["content"] for m in trace["messages"])
             trace |= {"failed": bool(trace["unmeasured"]), "question_tokens": len(self.lm.encode(asked))}
+            trace["prompt_given"] = bool(trace["prompt"])
         with self._saving():
             read_traces(self.lm, traces, self.settings, self.meter, self._on_pass)
 
@@ -92,7 +94,7 @@ class Recorder:
     @staticmethod
     def _written(folders: Sequence[RunFolder]) -> dict[str, Row]:
         return {
-            row["id"]: row
+            row["id"]: {"grader": None} | row
             for folder in folders
             for name in ("pending", "traces")
             for row in folder.rows(name)
@@ -110,6 +112,8 @@ class Recorder:
     def _save(self) -> None:
         traces, steps, pooled, tokens = self.meter.take()
         pending, self.pending = self.pending, []
+        # A trace that was read from a folder keeps the grader that it had there.
+        traces, pending = ([{"grader": grader_stamp()} | row for row in rows] for rows in (traces, pending))
         apart = (*PROBLEM_COLUMNS, "messages", "steps", "failed")
         tables = {"traces": _without(traces, apart), "pending": _without(pending, apart)}
         if is_scored(self.manifest):  # the exact prompt is known only once a trace is read

@@ -47,6 +47,14 @@ def write_json(file: Path, value: object) -> None:
         draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
+def _as_arrow(rows: pd.DataFrame) -> pa.Table:
+    arrow = pa.Table.from_pandas(rows, preserve_index=False).replace_schema_metadata()
+    # NaN means undefined, and must not turn into null, which means never measured.
+    for name in rows.select_dtypes("floating").columns:
+        arrow = arrow.set_column(rows.columns.get_loc(name), name, pa.array(rows[name].to_numpy()))
+    return arrow
+
+
 class RunFolder:
     """Work is appended as small parts, which `merge` folds into one Parquet file a table."""
 
@@ -76,14 +84,10 @@ class RunFolder:
     def is_unfinished(self) -> bool:
         return bool(self.ids("problems") - self.ids("traces"))
 
-    def put(self, table: str, rows: pd.DataFrame) -> None:
+    def put(self, table: str, rows: pd.DataFrame | pa.Table) -> None:
         """Write a whole table, in place of any that was there."""
         with replacing(self.file(table)) as draft:
-            arrow = pa.Table.from_pandas(rows, preserve_index=False).replace_schema_metadata()
-            # NaN means undefined, and must not turn into null, which means never measured.
-            for name in rows.select_dtypes("floating").columns:
-                arrow = arrow.set_column(rows.columns.get_loc(name), name, pa.array(rows[name].to_numpy()))
-            pq.write_table(arrow, draft, compression="zstd")
+            pq.write_table(rows if isinstance(rows, pa.Table) else _as_arrow(rows), draft, compression="zstd")
 
     @contextmanager
     def writing(self) -> Iterator[None]:

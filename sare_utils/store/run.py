@@ -1,5 +1,6 @@
 """A stored run, read into tables."""
 
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,10 +14,15 @@ from sare_utils.inputs.problems import BENCHMARKS, in_seeded_order
 from sare_utils.locations import RECORDED
 from sare_utils.store.folder import RunFolder
 from sare_utils.store.manifest import Manifest, is_scored, read_manifest
+from sare_utils.store.regrading import current_traces, regraded_answers, store_verdicts
 from sare_utils.store.samples import parse_ids
+from sare_utils.store.superseding import superseded
 
+log = logging.getLogger(__name__)
 # The recorded models, strongest first.
 _SHOWN_FIRST = ("HuggingFaceTB/SmolLM3-3B", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
+# Other programs write a manifest.json too.
+_SIGNS_OF_A_RUN = ("traces.parquet", "problems.parquet", "parts", "shards")
 _ALWAYS_MEASURED = set(STEP_COLUMNS) - set(OUTLIER_COLUMNS)
 
 
@@ -82,7 +88,9 @@ class Run:
         folder = RunFolder(self.path)
         if not folder.file(table).exists():
             return None
-        rows = folder.table(table).to_pandas()
+        rows = (current_traces(folder) if table == "traces" else folder.table(table)).to_pandas()
+        if table == "resampling" and "gold" in self.traces:
+            rows = regraded_answers(rows, self.traces)
         return rows[rows["id"].isin(self.traces["id"])].reset_index(drop=True) if "id" in rows else rows
 
     @property
@@ -109,6 +117,7 @@ def load_run(path: str | Path, n: int | None = None, samples: int | None = None)
     """The run stored at `path`. No model is loaded.
 
     `n` keeps its first problems, or scored traces, and `samples` each problem's first traces.
+    Where the golds are stored, the verdicts are the present grader's. Nothing is written.
     """
     folder = RunFolder(Path(path))
     manifest = read_manifest(folder.path)
@@ -130,7 +139,8 @@ def load_run(path: str | Path, n: int | None = None, samples: int | None = None)
 
 
 def _read_traces(folder: RunFolder, manifest: Manifest, n: int | None, samples: int | None) -> pd.DataFrame:
-    traces, seed = folder.table("traces").to_pandas(), manifest["generation"]["seed"]
+    traces = current_traces(folder).to_pandas().drop(columns=["grader", "prompt_given"], errors="ignore")
+    seed = manifest["generation"]["seed"]
     problems = folder.table("problems").to_pandas() if folder.file("problems").exists() else None
     if is_scored(manifest):  # a fair sample, in the file's order
         traces = in_seeded_order(traces.sort_values("row"), seed).iloc[:n].sort_values("row")
@@ -162,12 +172,21 @@ def _dataset_title(dataset: str) -> str:
     return "built-in problems" if dataset == "builtin" else plain_name(dataset)
 
 
+def run_folders(folder: str | Path) -> list[Path]:
+    """Every run at or under a `folder`, finished or not."""
+    paths = [file.parent for file in sorted(Path(folder).expanduser().resolve().rglob("manifest.json"))]
+    return [
+        path
+        for path in paths
+        if path.parent.name != "shards" and any((path / name).exists() for name in _SIGNS_OF_A_RUN)
+    ]
+
+
 def find_runs(folders: Sequence[str | Path]) -> list[Path]:
-    """Every run at or under these folders."""
+    """Every run at or under these folders that has traces to read."""
     found = []
     for folder in folders:
-        tables = sorted(Path(folder).resolve().rglob("traces.parquet"))
-        runs = [file.parent for file in tables if file.parent.parent.name not in ("parts", "shards")]
+        runs = [path for path in run_folders(folder) if RunFolder(path).file("traces").exists()]
         if not runs:
             raise SareError(f"There is no finished run under {folder}. Make one with `sare run`.")
         found += runs
@@ -175,8 +194,20 @@ def find_runs(folders: Sequence[str | Path]) -> list[Path]:
 
 
 def load_runs(folders: Sequence[str | Path]) -> list[Run]:
-    """Every run under these folders, a model after another, with its datasets in the paper's order."""
-    runs = [load_run(path) for path in find_runs(folders)]
+    """Every run under these folders, a model after another, with its datasets in the paper's order.
+
+    A run is left out if a corrected version of its file is among them. Verdicts that a change of grader
+    has outdated are stored afresh.
+    """
+    paths = find_runs(folders)
+    replaced = superseded(paths)
+    for old, new in replaced.items():
+        log.warning("Leaving out %s: %s is from a later version of the same file.", old, new.name)
+    runs = []
+    for path in paths:
+        if path not in replaced:
+            store_verdicts(RunFolder(path))
+            runs.append(load_run(path))
     models = [*_SHOWN_FIRST, *(run.model for run in runs)]
     datasets = [*BENCHMARKS, *(run.dataset for run in runs)]
     return sorted(runs, key=lambda run: (models.index(run.model), datasets.index(run.dataset)))

@@ -1,5 +1,7 @@
 """A problem's traces, and the ids that tell them apart."""
 
+from collections.abc import Sequence
+
 import pandas as pd
 
 from sare_utils.settings import GenerateSettings
@@ -17,7 +19,7 @@ def with_samples(problems: pd.DataFrame, settings: GenerateSettings) -> pd.DataF
     return rows[["id", *rows.columns.drop("id")]]
 
 
-def parse_ids(ids: pd.Series) -> pd.DataFrame:
+def parse_ids(ids: Sequence[str] | pd.Series) -> pd.DataFrame:
     """The `id`, `problem_id` and `sample` of a stored run's traces."""
     parts = [[*each.split("-"), 0] for each in ids]
     found = {"problem_id": [part[0] for part in parts], "sample": [int(part[2]) for part in parts]}

@@ -33,6 +33,7 @@ ROWS = {
 }
 
 
+@pytest.mark.slow
 def test_paper_runs_its_18_cells_on_stand_ins(tmp_path, monkeypatch, capsys):
     import datasets
 
@@ -54,7 +55,7 @@ def test_paper_runs_its_18_cells_on_stand_ins(tmp_path, monkeypatch, capsys):
     )
     (tmp_path / "local.jsonl").write_text(json.dumps(ROWS["gsm8k"](7)))
 
-    arguments = [
+    flags = [
         "--paper",
         "--dataset",
         f"gsm8k={tmp_path / 'local.jsonl'}",
@@ -63,7 +64,7 @@ def test_paper_runs_its_18_cells_on_stand_ins(tmp_path, monkeypatch, capsys):
         "--retries",
         "1",
     ]
-    assert arguments.main(["run", *arguments, "--out", str(tmp_path / "out")]) == 0
+    assert arguments.main(["run", *flags, "--out", str(tmp_path / "out")]) == 0
     cells = [
         json.loads((run / "manifest.json").read_text())["generation"] for run in find_runs([tmp_path / "out"])
     ]
@@ -79,7 +80,7 @@ def test_paper_runs_its_18_cells_on_stand_ins(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause"),
+    ("words", "cause"),
     [
         ("run --n 0", "n must be at least 1"),
         ("run --top-p 1.5", "top_p"),
@@ -104,9 +105,9 @@ def test_paper_runs_its_18_cells_on_stand_ins(tmp_path, monkeypatch, capsys):
         ("book .", "no finished run"),
     ],
 )
-def test_bad_input_names_its_cause(tmp_path, tiny_folder, monkeypatch, capsys, arguments, cause):
+def test_bad_input_names_its_cause(tmp_path, tiny_folder, monkeypatch, capsys, words, cause):
     monkeypatch.chdir(tmp_path)
-    assert arguments.main([tiny_folder if word == "TINY" else word for word in arguments.split()]) == 1
+    assert arguments.main([tiny_folder if word == "TINY" else word for word in words.split()]) == 1
     assert cause in capsys.readouterr().err and not list(tmp_path.iterdir())
 
 
@@ -157,6 +158,7 @@ def test_a_hub_that_never_answers_is_given_up_on(monkeypatch):
         hub.promptly(Event().wait)
 
 
+@pytest.mark.slow
 def test_the_benchmarks_run_and_write_their_tables(tiny_folder, tmp_path):
     small = ["--n", "4", "--max-new-tokens", "24", "--out", str(tmp_path)]
     cpu.main(["--model", tiny_folder, "--dataset", "builtin", *small])
@@ -167,6 +169,7 @@ def test_the_benchmarks_run_and_write_their_tables(tiny_folder, tmp_path):
         assert {"literal", "best", "limit"} <= {row["pipeline"].split()[0] for row in report["rows"]}
 
 
+@pytest.mark.slow
 def test_what_is_downloaded_first_runs_with_no_network(tmp_path):
     small = ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct"]
     command, environment = (

@@ -21,11 +21,7 @@ from sare_utils.runs import completing, ensure, jobs, launching
 from sare_utils.store.folder import RunFolder
 from sare_utils.store.run import find_runs
 from tests.inputs.test_traces import lines
-from tests.runs.test_runs import QUICK, assert_same, forbid
-
-
-def flags(settings):
-    return [str(word) for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", value)]
+from tests.support.stored import QUICK, assert_same, flags, forbid
 
 
 def start(*arguments):
@@ -53,18 +49,43 @@ def assert_whole(out, expected):
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=6), st.integers(1, 40))
-def test_a_split_is_even_and_gives_each_problem_to_one_job(sizes, jobs):
+def test_a_split_is_even_and_gives_each_problem_to_one_job(sizes, count):
     cells = [
-        completing.Cell(str(at), completing.Sample(pd.DataFrame({"row": range(size)}), "row", {}))
+        completing.Cell(str(at), completing.Sample(pd.DataFrame({"row": range(size)}), {}))
         for at, size in enumerate(sizes)
     ]
     parts = [
-        [(c.model, row) for c in part for row in c.sample.rows["row"]] for part in jobs.split(cells, jobs)
+        [(c.model, row) for c in part for row in c.sample.rows["row"]] for part in jobs.split(cells, count)
     ]
     assert [each for part in parts for each in part] == [
         (str(at), r) for at, n in enumerate(sizes) for r in range(n)
     ]
-    assert len(parts) == min(jobs, sum(sizes)) and max(map(len, parts)) - min(map(len, parts)) <= 1
+    assert len(parts) == min(count, sum(sizes)) and max(map(len, parts)) - min(map(len, parts)) <= 1
+
+
+def batch_script(tmp_path, **options):
+    """As submitit writes it."""
+    import submitit
+
+    parameters = launching._slurm_parameters(sare.Settings(slurm=options))
+    return submitit.slurm.slurm._make_sbatch_string("work", tmp_path, **parameters).splitlines()
+
+
+@pytest.mark.parametrize(
+    ("given", "default"),
+    [("cpus-per-gpu", "cpus-per-task"), ("mem-per-cpu", "mem"), ("gres", "gpus-per-node")],
+)
+def test_no_default_is_written_beside_an_option_that_excludes_it(tmp_path, given, default):
+    assert any(f"--{default}=" in line for line in batch_script(tmp_path))
+    script = batch_script(tmp_path, **{given: "8"})
+    assert f"#SBATCH --{given}=8" in script and not any(f"--{default}=" in line for line in script)
+
+
+@pytest.mark.parametrize(("options", "cores"), [({}, 4), ({"cpus-per-task": "16"}, 16)])
+def test_srun_is_given_the_cores_that_sbatch_was(tmp_path, options, cores):
+    script = batch_script(tmp_path, **options)
+    (srun,) = [line.split() for line in script if line.startswith("srun ")]
+    assert f"#SBATCH --cpus-per-task={cores}" in script and f"--cpus-per-task={cores}" in srun
 
 
 def test_each_local_job_gets_one_of_the_visible_gpus(monkeypatch):
@@ -74,6 +95,7 @@ def test_each_local_job_gets_one_of_the_visible_gpus(monkeypatch):
     assert [place["CUDA_VISIBLE_DEVICES"] for place in places] == ["5", "7"]
 
 
+@pytest.mark.slow
 def test_local_jobs_extend_a_run_as_one_process_would(tiny_folder, tmp_path, monkeypatch):
     expected = sare.ensure_run(tiny_folder, out=tmp_path / "one", **QUICK | {"n": 11})
     sare.ensure_run(tiny_folder, out=tmp_path / "two", **QUICK | {"n": 3})
@@ -85,6 +107,7 @@ def test_local_jobs_extend_a_run_as_one_process_would(tiny_folder, tmp_path, mon
     sare.ensure_run(tiny_folder, out=tmp_path / "two", jobs=2, **QUICK | {"n": 11})
 
 
+@pytest.mark.slow
 def test_a_jobs_error_reaches_the_command(tiny_folder, tmp_path):
     with pytest.raises(sare.SareError, match=r"(?s)16 problems are left.*--allow-truncation.*log"):
         sare.ensure_run(tiny_folder, out=tmp_path, jobs=1, **QUICK | {"n": 16, "retries": 1})
@@ -107,6 +130,7 @@ def test_a_plain_run_takes_up_shards_but_waits_for_a_live_one(tiny_folder, tmp_p
     assert_whole(out, [expected])
 
 
+@pytest.mark.slow
 def test_two_commands_at_once_and_a_dead_ones_lock_leave_a_whole_run(tiny_folder, tmp_path):
     settings = QUICK | {"n": 200, "batch_size": 1}
     both = [start("--model", tiny_folder, "--out", tmp_path / "two", *flags(settings)) for _ in range(2)]
@@ -146,6 +170,7 @@ def slurm(tmp_path_factory, monkeypatch):
         daemons.wait()
 
 
+@pytest.mark.slow
 def test_four_slurm_jobs_equal_one_process_though_one_is_cancelled_and_one_preempted(
     slurm, tiny_folder, tmp_path, capsys
 ):

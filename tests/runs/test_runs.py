@@ -16,24 +16,7 @@ from sare_utils.runs.sharing import share
 from sare_utils.store.folder import RunFolder, write_json
 from sare_utils.store.run import find_runs
 from tests.support import tiny
-
-QUICK = {"max_new_tokens": 24, "retries": 0, "prompt": "Solve: {question}", "dtype": "float32", "n": 6}
-
-
-@pytest.fixture
-def run(tiny_folder, tmp_path):
-    return lambda **changes: sare.ensure_run(tiny_folder, out=tmp_path, **QUICK | changes)
-
-
-def forbid(monkeypatch, target):
-    monkeypatch.setattr(target, lambda *_, **__: pytest.fail(f"{target} was called"))
-
-
-def assert_same(run, other):
-    assert run.traces["response"].tolist() == other.traces["response"].tolist()
-    assert run.steps[["id", "step"]].equals(other.steps[["id", "step"]])
-    np.testing.assert_allclose(run.steps["energy"], other.steps["energy"], rtol=1e-4)
-    assert sorted(run.pooled["id"]) == sorted(other.pooled["id"])
+from tests.support.stored import QUICK, assert_same, forbid
 
 
 def test_a_second_run_loads_no_model_and_adopts_the_dtype(run, monkeypatch):
@@ -142,6 +125,7 @@ sare.ensure_run(sys.argv[1], out=sys.argv[2], **json.loads(sys.argv[3]))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "table", "left"), [("llama", "traces", 5), ("lfm2", "pending", 5), ("lfm2", "traces", 0)]
 )

@@ -13,11 +13,12 @@ import pytest
 import sare_utils as sare
 from sare_utils.analysis.ranking import Estimate
 from sare_utils.book import tables
+from sare_utils.cli import arguments
 from sare_utils.model import engine, measurement
 from sare_utils.store.run import find_runs
 from tests.inputs.test_traces import ROWS, lines, request, result, spreadsheet
-from tests.runs.test_runs import assert_same, forbid
 from tests.support import oracle, tiny
+from tests.support.stored import assert_same, forbid
 
 FP32 = {"dtype": "float32"}
 MANY = [{"question": f"Double {n}.", "response": f"Take the {n}.\nDoubled it is {2 * n}."} for n in range(12)]
@@ -64,9 +65,9 @@ def test_rows_that_cannot_be_measured_are_reported_and_the_rest_scored(tiny_fold
     results = [result(name, {"text": text}) for name, text in texts.items()] + [result("=failed")]
     (tmp_path / "in.jsonl").write_text(lines(asked))
     (tmp_path / "out.jsonl").write_text(lines(results))
-    arguments = ["--requests", f"{tmp_path}/in.jsonl", "--model", tiny_folder, "--out", str(tmp_path)]
+    flags = ["--requests", f"{tmp_path}/in.jsonl", "--model", tiny_folder, "--out", str(tmp_path)]
     for _ in range(2):
-        assert arguments.main(["score", f"{tmp_path}/out.jsonl", *arguments, "--no-book"]) == 0
+        assert arguments.main(["score", f"{tmp_path}/out.jsonl", *flags, "--no-book"]) == 0
         said = capsys.readouterr()
         assert "4 traces, 4 not graded, 3 not measured, 2 steps" in said.out
         for notice in ["empty response (id 'empty')", "context of 4096 tokens (id 'long')", "request failed"]:
@@ -110,6 +111,7 @@ sare.score(*sys.argv[1:], dtype="float32")
 """
 
 
+@pytest.mark.slow
 def test_scoring_resumes_after_a_kill_a_block_at_a_time(score, tiny_folder, tmp_path, monkeypatch):
     whole = score(MANY, "b.jsonl")
     (tmp_path / "a.jsonl").write_text(lines(MANY))

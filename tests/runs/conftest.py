@@ -1,0 +1,10 @@
+import pytest
+
+import sare_utils as sare
+from tests.support import stored
+
+
+@pytest.fixture
+def run(tiny_folder, tmp_path):
+    """`ensure_run` on the tiny model, quickly, into the test's own folder."""
+    return lambda **changes: sare.ensure_run(tiny_folder, out=tmp_path, **stored.QUICK | changes)
