@@ -46,8 +46,8 @@ def config(name):
         rope |= {"short_factor": [1.0] * 48, "long_factor": [4.0] * 48}
         rope |= {"original_max_position_embeddings": 4096}
         return transformers.Phi3Config(**shape(32, 3072, 8192, 24, 8, 200064), rope_parameters=rope)
-    if name == "small":
-        return transformers.LlamaConfig(**shape(6, 1024, 4096, 16, 2, 8192))
+    if name == "small":  # SmolLM2-135M
+        return transformers.LlamaConfig(**shape(30, 576, 1536, 9, 3, 49152))
     return transformers.LlamaConfig(**shape(2, 64, 128, 4, 2, 512))
 
 

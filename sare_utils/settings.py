@@ -124,6 +124,7 @@ class GenerateSettings(MeasureSettings, InputSettings):
         think = self.think or thinking["always"]
         return replace(
             self,
+            think=think,
             chat_template_args=template_arguments(thinking, think, self.chat_template_args),
             max_new_tokens=self.max_new_tokens or (THINKING_LIMIT if think else PAPER_LIMIT),
             prompt="thinking" if think and self.prompt == "auto" else self.prompt,

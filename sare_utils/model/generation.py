@@ -23,6 +23,7 @@ from sare_utils.text.verdicts import graded_columns
 
 # The truncation guard watches this many first problems. Fewer than half as many tell nothing.
 WATCHED = 16
+THINKING_TOKENS = 1000  # a first guess at a thinking trace's length
 
 
 def generate(
@@ -153,6 +154,8 @@ def write_traces(
         sampler = Sampler(settings.temperature, settings.top_p)
         job = Decoding(queue, sampler, lm.stop_ids, on_finish, on_tokens, settings.batch_size)
         job.on_prefill = progress.add_prompt_tokens
+        if settings.think:
+            job.expected_tokens = THINKING_TOKENS
         if live:
             job.keep_activations, job.on_partial = True, live.take_ended_steps
         engine.decode(lm, job)

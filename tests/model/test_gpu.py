@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import sare_utils as sare
-from sare_utils.model import engine, geometry, hardware
+from sare_utils.model import engine, generation, geometry, hardware
 from sare_utils.model.engine import cuda_kernels, decoding, slots
 from sare_utils.model.engine.self_check import ROUNDING, AttentionCase, attention_error
 from tests.support import oracle, tiny
@@ -67,12 +67,14 @@ def test_a_full_cache_and_the_stock_engine_write_the_same_traces(monkeypatch):
     def sample(why_stock=None):
         lm = sare.load_model(tiny.model("llama").cuda(), tiny.tokenizer())
         lm.why_stock = why_stock
-        return sare.generate(lm, PROBLEMS, max_new_tokens=60, retries=1, samples=2)["token_ids"].tolist()
+        return sare.generate(lm, PROBLEMS, max_new_tokens=60, retries=1, samples=2, think=True)[
+            "token_ids"
+        ].tolist()
 
     expected = sample("the test says so")
     assert sample() == expected
     monkeypatch.setattr(slots, "HEADROOM", 8)
-    monkeypatch.setattr(slots, "FIRST_GUESS", 4)
+    monkeypatch.setattr(generation, "THINKING_TOKENS", 4)
     monkeypatch.setattr(decoding, "plan_memory", lambda *_: decoding.MemoryPlan(rows=6, cells=220, held=200))
     assert sample() == expected
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sare_utils as sare
-from sare_utils.model import hardware, live_meter
+from sare_utils.model import generation, hardware, live_meter
 from sare_utils.model.engine import decoding, kv_cache, slots
 from sare_utils.model.engine.jobs import Decoding, Request
 from sare_utils.model.engine.sampling import Sampler
@@ -19,7 +19,7 @@ from sare_utils.store.samples import with_samples
 from tests.support import tiny
 
 PROBLEMS = pd.DataFrame({"question": [f"How many {'apples ' * 3 * n}are left?" for n in range(5)]})
-QUICK = {"max_new_tokens": 90, "retries": 0, "prompt": "Solve it. {question}", "samples": 2}
+QUICK = {"max_new_tokens": 90, "retries": 0, "prompt": "Solve it. {question}", "samples": 2, "think": True}
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +70,7 @@ def assert_as_expected(expected, traces, rows):
 def test_any_plan_of_memory_gives_the_same_result(paragraphs, expected, rows, cells, held, headroom):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(slots, "HEADROOM", headroom)
-        patch.setattr(slots, "FIRST_GUESS", 4)
+        patch.setattr(generation, "THINKING_TOKENS", 4)
         patch.setattr(
             decoding,
             "plan_memory",
@@ -83,7 +83,7 @@ def test_a_full_cache_makes_traces_wait_and_long_traces_need_no_second_pass(
     paragraphs, expected, monkeypatch
 ):
     monkeypatch.setattr(slots, "HEADROOM", 8)
-    monkeypatch.setattr(slots, "FIRST_GUESS", 4)
+    monkeypatch.setattr(generation, "THINKING_TOKENS", 4)
     monkeypatch.setattr(decoding, "plan_memory", lambda *_: decoding.MemoryPlan(rows=6, cells=400, held=260))
     grow, evicted = slots.Slots.grow, []
     monkeypatch.setattr(slots.Slots, "grow", lambda self: evicted.append(grow(self)) or evicted[-1])

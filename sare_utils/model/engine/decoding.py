@@ -11,7 +11,7 @@ from sare_utils.model.engine.jobs import Activations, Decoding, Request
 from sare_utils.model.engine.kv_cache import KVCache, Sharing, allocate
 from sare_utils.model.engine.layout import lay_out_arrays, ranges
 from sare_utils.model.engine.sequences import HeldStates, Sequences
-from sare_utils.model.engine.slots import FIRST_GUESS, HEADROOM, Slots
+from sare_utils.model.engine.slots import HEADROOM, Slots
 from sare_utils.model.language_model import LanguageModel
 
 HELD_TOKENS = 80  # whose hidden states a sequence holds on average, while it waits for a step to end
@@ -30,10 +30,12 @@ def plan_memory(lm: LanguageModel, sharing: Sharing, job: Decoding, budget: int)
     rows = min(job.batch_size or hardware.batch_limits(lm.device).rows, len(sizes))
     held = 0
     if job.keep_activations:
-        usual = np.minimum(limits, FIRST_GUESS).mean()
+        usual = np.minimum(limits, job.expected_tokens).mean()
         row_held = min(HELD_TOKENS, usual)
         row_bytes = row_held * lm.state_bytes + ((sizes - limits).mean() + usual) * lm.cache_bytes
-        held = int(min(budget / row_bytes * row_held, rows * np.minimum(limits, 2 * FIRST_GUESS).max()))
+        held = int(
+            min(budget / row_bytes * row_held, rows * np.minimum(limits, 2 * job.expected_tokens).max())
+        )
         rows = max(1, min(rows, int(1.5 * held / row_held)))
     cells = min(int(np.sort(sizes)[-rows:].sum()), (budget - held * lm.state_bytes) // lm.cache_bytes)
     cells = max(cells, int(sizes.max()))
@@ -64,7 +66,7 @@ class Decoder:
         plan = plan_memory(lm, sharing, job, budget)
         self.cache = KVCache(lm, sharing, plan.cells)
         self.sequences = Sequences(plan.rows, sharing, longest)
-        self.slots = Slots(self.cache, self.sequences)
+        self.slots = Slots(self.cache, self.sequences, job.expected_tokens)
         self.held = HeldStates(allocate(lm, plan.held + 1, lm.n_layers + 2, lm.width), plan.rows, longest)
         self.same_prompt: dict[int, int] = {}  # a row that has yet to start -> an older one with its prompt
 

@@ -55,6 +55,7 @@ class Decoding:
     on_finish: Callable[[Request, list[int], Activations | None], None]  # no stop token is among the ids
     on_tokens: Callable[[int], None] = lambda count: None
     batch_size: int | None = None
+    expected_tokens: int = 256  # of a response, until some have finished. It decides only how memory is used.
     keep_activations: bool = False  # hand them over, unless memory ran short
     on_prefill: Callable[[int], None] = lambda count: None  # prompt tokens that a pass has read
     # Called when memory for hidden states runs short, with the response so far, how many tokens' states

@@ -6,14 +6,13 @@ from sare_utils.model.engine.kv_cache import KVCache
 from sare_utils.model.engine.sequences import Sequences
 
 HEADROOM = 64  # cells to grow into, at the least, so that slots seldom move
-FIRST_GUESS = 256  # a response's tokens, until some have finished
 
 
 class Slots:
-    def __init__(self, cache: KVCache, sequences: Sequences) -> None:
+    def __init__(self, cache: KVCache, sequences: Sequences, expected_tokens: int) -> None:
         self.cache, self.sequences = cache, sequences
         self.fair_share = cache.cells // len(sequences.first)
-        self.n_finished, self.finished_tokens = 1, FIRST_GUESS
+        self.n_finished, self.finished_tokens = 1, expected_tokens
 
     def note_finished(self, n_tokens: int) -> None:
         self.n_finished += 1
