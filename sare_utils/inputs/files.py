@@ -1,114 +1,104 @@
-"""A user's file as a list of records, however it was saved."""
+"""One file, or one table in memory, as rows."""
 
-import csv
+import bz2
 import gzip
-import io
 import json
+import lzma
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+import pyarrow as pa
+
 from sare_utils.errors import SareError
+from sare_utils.inputs.cells import plain
+from sare_utils.inputs.records import (
+    MAX_BYTES,
+    Placed,
+    Record,
+    Table,
+    column_name,
+    count_known,
+    numbered,
+    require_small,
+)
+from sare_utils.inputs.spreadsheets import read_delimited, read_workbook
 
-MAX_BYTES = 500 * 10**6
-MAX_ROW_CHARACTERS = 10**6
-_TITLE_ROWS = 30
-Record = dict[str, Any]
-Placed = tuple[str, Record]  # a record after its place in the file, such as "line 3"
-
-
-@contextmanager
-def reading(file: str | Path) -> Iterator[None]:
-    """Any fault found in here is reported as this file's."""
-    try:
-        yield
-    except UnicodeDecodeError as error:
-        raise SareError(f"Cannot read {file}: it is not UTF-8. Save it as UTF-8.") from error
-    except (ValueError, OSError, EOFError, RecursionError, csv.Error) as error:
-        raise SareError(f"Cannot read {file}: {error}") from error
-
-
-@contextmanager
-def at_row(place: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise SareError(f"{place}: {error}") from error
-    except (TypeError, LookupError, AttributeError) as error:
-        raise SareError(f"{place}: a field is missing, or has another shape ({error!r}).") from error
+_COMPRESSED: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_JSON, _DELIMITED = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".txt")
+FORMATS = (*_JSON, *_DELIMITED, ".parquet", ".arrow", ".xlsx")
+_ARROW_BATCH_ROWS = 1000
 
 
-def read_records(file: str | Path, known: Collection[str]) -> list[Placed]:
-    """Each row that is not empty, without its empty cells. Text keeps its spaces.
-
-    Column names come as `column_name` gives them. The `known` ones tell the header from a title above it.
-    """
-    path = Path(file).expanduser()
-    if not path.is_file():
-        raise SareError(f"There is no file {path}.")
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    with reading(file):
-        _require_small(path.stat().st_size)
-        if suffix == ".parquet":
-            rows = _read_parquet(path)
-        elif suffix in (".json", ".jsonl", ".ndjson"):
-            rows = _read_json(_read_text(path), known)
-        elif suffix in (".csv", ".tsv", ".txt"):
-            rows = _read_delimited(_read_text(path), known)
-        else:
-            raise SareError("save it as CSV, TSV, JSON, JSON Lines or Parquet.")
-        if records := [(place, record) for place, row in rows if (record := tidy(place, row))]:
-            return records
-        raise SareError("it has no rows.")
+def format_of(path: str | Path) -> str:
+    """The suffix that gives a file's format, under any compression."""
+    name = Path(Path(path).name.lower())
+    return Path(name.stem).suffix if name.suffix in _COMPRESSED else name.suffix
 
 
-def column_name(name: object) -> str:
-    """In lower case, with no spaces or marks."""
-    return re.sub(r"[\W_]+", "", str(name).casefold())
+def read_file(path: Path, known: Collection[str], sheet: str = "") -> Table:
+    """The rows of a file. The `known` column names tell where they start. `sheet` is a workbook's."""
+    suffix = format_of(path)
+    if suffix in _JSON:
+        return Table(_json_rows(_read_text(path), known))
+    if suffix in _DELIMITED:
+        return read_delimited(_read_text(path), known)
+    if suffix == ".xlsx":
+        return read_workbook(path, known, sheet)
+    if suffix == ".parquet":
+        import pyarrow.parquet as pq
+
+        return Table(arrow_rows(pq.ParquetFile(path).read()))
+    if suffix == ".arrow":
+        return Table(arrow_rows(pa.ipc.open_stream(pa.memory_map(str(path))).read_all()))
+    if suffix == ".eval":
+        raise SareError("it is an Inspect log, which is not read. Save its samples as a table.")
+    raise SareError("save it as CSV, TSV, JSON, JSON Lines, Parquet or .xlsx.")
 
 
-def tidy(place: str, row: Any) -> Record:
-    if not isinstance(row, dict):
-        raise SareError(f"{place} is not an object with named fields.")
-    record: Record = {}
-    for key, value in row.items():
-        is_empty = value is None or (isinstance(value, float) and value != value)
-        if is_empty or (isinstance(value, str) and not value.strip()) or not (name := column_name(key)):
-            continue
-        if name in record:
-            raise SareError(f"{place}: two columns are named {name}.")
-        record[name] = value
-    text = json.dumps(list(record.values()), ensure_ascii=False, default=str)
-    if len(text) > MAX_ROW_CHARACTERS:
-        raise SareError(f"{place} is over the limit of {MAX_ROW_CHARACTERS:,} characters a row.")
-    if re.search("[\ud800-\udfff]", text):
-        raise SareError(f"{place} holds half of a character (a lone surrogate). Remove it.")
-    return record
+def frame_rows(frame: pd.DataFrame) -> Iterator[Placed]:
+    """The rows of a DataFrame, as plain Python values."""
+    if frame.columns.has_duplicates:
+        raise SareError(f"two columns are named {frame.columns[frame.columns.duplicated()][0]}.")
+    columns = [plain(_values(frame[name])) for name in frame.columns]
+    return numbered(dict(zip(frame.columns, cells, strict=True)) for cells in zip(*columns, strict=True))
 
 
-def _require_small(size: int) -> None:
-    if size > MAX_BYTES:
-        raise SareError(f"it is over the limit of {MAX_BYTES // 10**6} MB.")
+def _values(column: pd.Series) -> Any:
+    if column.dtype.kind == "f":  # as objects, float32 values would gain digits
+        return column.to_numpy(f"f{column.dtype.itemsize}", na_value=float("nan"))
+    return column.to_numpy(object)
+
+
+def arrow_rows(table: pa.Table) -> Iterator[Placed]:
+    """The rows of an Arrow table. A `datasets.ClassLabel` comes as its name, and a float32 as it prints."""
+    about = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
+    features = about.get("info", {}).get("features", {})
+    for at, field in enumerate(table.schema):
+        feature = features.get(field.name)
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+            names = dict(enumerate(feature["names"]))
+            table = table.set_column(at, field.name, pa.array(map(names.get, table[at].to_pylist())))
+        elif field.type in (pa.float16(), pa.float32()):
+            table = table.set_column(at, field.name, pa.array(plain(table[at].to_numpy()), pa.float64()))
+    return numbered(row for batch in table.to_batches(_ARROW_BATCH_ROWS) for row in batch.to_pylist())
 
 
 def _read_text(path: Path) -> str:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    with opener(path, "rt", encoding="utf-8-sig") as stream:
+    with _COMPRESSED.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8-sig") as stream:
         text = stream.read(MAX_BYTES + 1)
-    _require_small(len(text))
+    require_small(len(text))
     return text
 
 
-def _read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
-    import pyarrow.parquet as pq
+def _json_rows(text: str, known: Collection[str]) -> Iterator[Placed]:
+    """Arrays and objects, one after another.
 
-    return ((f"row {n}", row) for n, row in enumerate(pq.read_table(path).to_pylist(), 1))
-
-
-def _read_json(text: str, known: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """An array, an object that wraps one, or objects one after another."""
+    The JSON readers of pandas and `datasets` give a column one type, which turns 7 into 7.0 beside a gap
+    and 2020-01-02 into a time, and they name no line.
+    """
     at, line, decoder, start = 0, 1, json.JSONDecoder(), re.compile(r"\S")
     while found := start.search(text, at):
         line += text.count("\n", at, found.start())
@@ -116,57 +106,38 @@ def _read_json(text: str, known: Collection[str]) -> Iterator[tuple[str, Any]]:
             value, end = decoder.raw_decode(text, found.start())
         except json.JSONDecodeError as error:
             raise SareError(f"the JSON that starts on line {line} is broken ({error}).") from error
-        if at == 0 and isinstance(value, dict) and not start.search(text, end):
-            value = _unwrapped(value, known)
+        is_whole_file = at == 0 and not start.search(text, end)
         if isinstance(value, list):
-            yield from ((f"item {n}", row) for n, row in enumerate(value, 1))
+            yield from numbered(value, "item")
+        elif is_whole_file and isinstance(value, dict) and (rows := _rows_inside(value, known)):
+            yield from rows
         else:
             yield f"line {line}", value
         line, at = line + text.count("\n", found.start(), end), end
 
 
-def _unwrapped(whole: Record, known: Collection[str]) -> Any:
-    lists = [
-        value
+def _rows_inside(whole: Record, known: Collection[str]) -> Iterator[Placed] | None:
+    """The rows of an object that holds a table, as `DataFrame.to_json` writes one. None if it is one row."""
+    values = list(whole.values())
+    if {"columns", "data"} <= whole.keys():
+        return frame_rows(pd.DataFrame(whole["data"], columns=whole["columns"], dtype=object))
+    if values and all(isinstance(value, dict) for value in values):
+        if count_known(values[0], known) > count_known(whole, known):
+            return ((f"item {key!r}", row) for key, row in whole.items())
+        return frame_rows(pd.DataFrame(whole, dtype=object))
+    if all(isinstance(value, list) for value in values) and len(set(map(len, values))) == 1:
+        has_texts = any(value and not isinstance(value[0], dict) for value in values)
+        if has_texts and count_known(whole, known) > 1:
+            return frame_rows(pd.DataFrame(whole, dtype=object))
+    lists = {
+        name: value
         for name, value in whole.items()
-        if column_name(name) not in known and isinstance(value, list) and value and isinstance(value[0], dict)
+        if isinstance(value, list) and value and isinstance(value[0], dict)
+    }
+    # A list under a known name may be a cell of the one row, such as its `outputs`.
+    tables = [
+        rows
+        for name, rows in lists.items()
+        if count_known(rows[0], known) > (count_known(whole, known) if column_name(name) in known else 1)
     ]
-    return lists[0] if len(lists) == 1 and _count_known(lists[0][0], known) > 1 else whole
-
-
-def _count_known(names: Collection[str], known: Collection[str]) -> int:
-    return sum(column_name(name) in known for name in names)
-
-
-def _read_delimited(text: str, known: Collection[str]) -> Iterator[tuple[str, Any]]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))  # `tidy` has the limit, and names the row
-    lines = io.StringIO(text).readlines()
-    guesses = [
-        (next(csv.reader([line], delimiter=separator, skipinitialspace=True), []), separator, above)
-        for above, line in enumerate(lines[:_TITLE_ROWS])
-        for separator in ",;\t|"
-    ]
-    if not guesses:
-        return
-    header, separator, above = next(
-        (guess for guess in guesses if _count_known(guess[0], known) > 1),
-        max(guesses, key=lambda guess: (_count_known(guess[0], known), -guess[2], len(guess[0]))),
-    )
-    named = [column_name(cell) for cell in header if column_name(cell)]
-    if twice := [name for name in named if named.count(name) > 1]:
-        raise SareError(f"two columns are named {twice[0]}.")
-    # A response's own leading space is a token, so spaces are padding only if the header is padded too.
-    padded = f"{separator} " in lines[above]
-    reader = csv.reader(lines[above + 1 :], delimiter=separator, skipinitialspace=padded, strict=True)
-    place = f"line {above + 2}"
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise SareError(
-                    f"{place} has more cells than the header. Quote a cell that holds {separator!r}."
-                )
-            if cells != header:
-                yield place, dict(zip(header, cells, strict=False))
-            place = f"line {above + reader.line_num + 2}"
-    except csv.Error as error:
-        raise SareError(f"{place} has a stray or unclosed quote ({error}).") from error
+    return numbered(tables[0], "item") if len(tables) == 1 else None

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from sare_utils import SareError, load_problems
-from sare_utils.inputs import files, hub
+from sare_utils.inputs import hub, records
 from sare_utils.inputs.problems import BENCHMARKS
 from sare_utils.text import prompts
 
@@ -68,9 +68,13 @@ def test_a_bad_file_names_its_fault(tmp_path, name, content, cause):
 
 
 def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_BYTES", 1000)
+    monkeypatch.setattr(records, "MAX_BYTES", 1000)
     with pytest.raises(SareError, match="over the limit"):
         load(tmp_path, "a.csv.gz", gzip.compress((CLEAN * 100).encode()))
+    for shard in "ab":
+        (tmp_path / f"{shard}.csv").write_text(CLEAN * 10)
+    with pytest.raises(SareError, match="over the limit"):
+        load_problems(tmp_path / "*.csv")
 
 
 @pytest.mark.parametrize(

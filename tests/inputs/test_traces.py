@@ -34,16 +34,6 @@ def spreadsheet(rows, separator=";"):
     return "\ufeff" + text.getvalue()
 
 
-@pytest.fixture
-def load(tmp_path):
-    def write_and_load(content, name="a.jsonl", **options):
-        content = lines(content) if isinstance(content, list) else content
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_traces(tmp_path / name, **options)
-
-    return write_and_load
-
-
 def test_text_stays_text_and_a_missing_verdict_is_worked_out(load):
     traces = load(ROWS)
     assert traces["id"].tolist() == ["007", "008", "009"] and traces["gold"][1] == "None"
@@ -131,7 +121,7 @@ def test_the_kind_is_guessed_or_named(load, tmp_path):
         ([ROWS[0] | {"steps": ["elsewhere"]}], "line 1: Step 1 is not in the response"),
         ([ROWS[0] | {"steps": 3}], "line 1: steps must be a list"),
         ([ROWS[0] | {"steps": ["Add"], "first_error_step": 1}], "line 1: first_error_step"),
-        ([ROWS[0] | {"response": ["a", "b"]}], "line 1: the response must be one text"),
+        ([ROWS[0] | {"response": ["a", "b"]}], "line 1: it has 2 responses, and is_correct has 1"),
         ([ROWS[0] | {"response": "x" * 10**6}], "line 1 is over the limit of 1,000,000 characters"),
         ([ROWS[0] | {"response": "\ud83d"}], "line 1 holds half of a character"),
         ([ROWS[2], ROWS[2] | {"gold": "3,5"}], "line 2.*decimal point"),
@@ -212,9 +202,11 @@ def test_a_harness_log_gives_each_sample_once(load):
     chat = [json.dumps([{"role": "user", "content": "q"}])]
     strict = [sample(0, " It is 5.", 0.0), sample(1, " 6\n#### 6", 0.0, chat)]
     flexible = [sample(0, " It is 5.", 1.0, filter="flexible"), strict[1] | {"filter": "flexible"}]
-    traces = load([*strict, *flexible, sample(2, "", 1.0, resps=[["#### 5", "#### 4"]])])
-    assert traces["id"].tolist() == ["0", "1", "2-0", "2-1"] and set(traces["gold"]) == {"5"}
-    assert traces["correct"].tolist() == [True, False, True, False]
+    voted = load([sample(2, "", 1.0, resps=[["#### 5", "#### 4"]])])
+    assert voted["id"].tolist() == ["2-0", "2-1"] and voted["correct"].tolist() == [True, False]
+    traces = load([*strict, *flexible])
+    assert traces["id"].tolist() == ["0", "1"] and set(traces["gold"]) == {"5"}
+    assert traces["correct"].tolist() == [True, False]
     assert (traces["prompt"][0], traces["response"][0]) == ("Question: 2 + 3?\nAnswer:", " It is 5.")
     assert traces["messages"][1] == [{"role": "user", "content": "q"}]
     with pytest.raises(SareError, match="likelihoods"):
