@@ -50,9 +50,10 @@ def _parser() -> argparse.ArgumentParser:
     _add_settings(run, Settings)
 
     score = command("score", "measure traces that you have, then build the book from them")
-    score.add_argument("file", metavar="FILE", help="a table, a batch job's output, or a harness's samples")
+    score.add_argument("file", metavar="FILE", help="a table, folder or Hub id, or a batch or harness log")
     score.add_argument("--model", required=True, metavar="ID", help="Hub id or folder")
     score.add_argument("--requests", metavar="FILE", help="a batch job's input file")
+    score.add_argument("--golds", metavar="FILE", help="a table of golds or verdicts, joined on custom_id")
     score.add_argument("--detector", metavar="FILE", help="from `sare fit`; gives each trace a p_wrong")
     score.add_argument("--share", metavar="DIR", help="also copy its labelled steps here, as numbers alone")
     _add_settings(score, Settings, SCORING)

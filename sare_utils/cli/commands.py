@@ -35,10 +35,10 @@ def run(options: Namespace) -> None:
 
 def score(options: Namespace) -> None:
     (how, out), settings = _prepare(options), _given(options, Settings)
-    files = {"requests": options.requests, "detector": options.detector}
+    files = {"requests": options.requests, "golds": options.golds, "detector": options.detector}
     scored = ensure.score(options.file, options.model, out, **files, **settings)
     asked = {"model": options.model, "trace_file": options.file, "request_file": options.requests}
-    selection.remember(asked | settings, [scored], out)
+    selection.remember(asked | {"gold_file": options.golds} | settings, [scored], out)
     print(f"A row for each trace is in {write_scores(scored, out / 'tables' / 'scores')}")
     if options.share:
         from sare_utils.runs.sharing import share_labelled_steps

@@ -63,7 +63,7 @@ def generate(
         allow_truncation=allow_truncation,
         batch_size=batch_size,
     ).suited_to(lm.thinking)
-    asked = with_prompts(lm, with_samples(as_problems(problems), settings), settings)
+    asked = with_prompts(lm, with_samples(as_problems(problems, prompt), settings), settings)
     rows: dict[str, Row] = {}
     write_traces(lm, asked, settings, lambda row, _: rows.update({row["id"]: row}))
     return pd.DataFrame([rows[each] for each in asked["id"]])
@@ -80,9 +80,14 @@ def with_prompts(lm: LanguageModel, problems: pd.DataFrame, settings: Settings) 
     if problems.empty:
         raise SareError("There are no problems to solve.")
     form = prompt_form(lm, settings.prompt)
-    turns = [prompts.user_turn(p.question, p.kind, form, list(p.choices)) for p in problems.itertuples()]
+    turns = [
+        prompts.user_turn(
+            p["question"], p["kind"], form, list(p["choices"]), p.get("context"), p.get("other_columns")
+        )
+        for p in problems.to_dict("records")
+    ]
     texts = [lm.chat_prompt([{"role": "user", "content": t}], settings.chat_template_args) for t in turns]
-    return problems.assign(prompt=texts)
+    return problems.drop(columns="other_columns", errors="ignore").assign(prompt=texts)
 
 
 def write_traces(

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sare_utils.inputs.problems import digest, in_seeded_order, read_dataset
-from sare_utils.inputs.traces import load_traces
+from sare_utils.inputs.problems import in_seeded_order, problems_digest, read_dataset
+from sare_utils.inputs.sources import Source, is_named
+from sare_utils.inputs.traces import load_traces, traces_digest, traces_name
 from sare_utils.locations import output_dir
 from sare_utils.runs.completing import ensure_all
 from sare_utils.runs.identity import Sample
@@ -33,39 +34,41 @@ log = logging.getLogger(__name__)
 
 def ensure_run(
     model: Model = DEFAULT_MODEL,
-    dataset: str = DEFAULT_DATASET,
+    dataset: Source = DEFAULT_DATASET,
     out: str | Path | None = None,
     **settings: Any,
 ) -> Run:
-    """One model's run on `NAME`, `NAME=FILE` or `FILE`. `settings` are the fields of `Settings`."""
+    """One model's run on `NAME`, `NAME=FILE` or your own questions. `settings` are those of `Settings`."""
     return ensure_runs([model], [dataset], out, **settings)[0]
 
 
 def ensure_runs(
-    models: Sequence[Model], datasets: Sequence[str], out: str | Path | None = None, **settings: Any
+    models: Sequence[Model], datasets: Sequence[Source], out: str | Path | None = None, **settings: Any
 ) -> list[Run]:
     """A run for each model on each dataset. A model is loaded only if one of its runs lacks something."""
     chosen = checked_settings(settings)
     given = [ModelSource(model, chosen.device) for model in models]
     sources = list({(each.name, each.revision, each.dtype): each for each in given}.values())
-    samples = [_problems(str(dataset), chosen) for dataset in dict.fromkeys(datasets)]
+    distinct = {str(each) if is_named(each) else id(each): each for each in datasets}
+    samples = [_problems(dataset, chosen) for dataset in distinct.values()]
     if chosen.jobs or chosen.slurm is not None:
         fill_by_jobs(sources, samples, output_dir(out), chosen)
     return ensure_all(sources, samples, output_dir(out), chosen)
 
 
 def score(
-    file: str | Path,
+    file: Source,
     model: Model,
     out: str | Path | None = None,
     *,
-    requests: str | Path | None = None,
+    requests: "Source | None" = None,
+    golds: "Source | None" = None,
     detector: "str | Path | Detector | None" = None,
     **settings: Any,
 ) -> Run:
     """Measure the traces in a file with a model, and store them as a run.
 
-    `requests` is a batch job's input file. A `detector`, or its file, gives each trace a `p_wrong`.
+    `file`, `requests` and `golds` are as for `load_traces`. A `detector`, or its file, gives a `p_wrong`.
     `settings` are those of `Settings` that do not concern generating.
     """
     chosen = checked_settings(settings, SCORING)
@@ -76,11 +79,8 @@ def score(
         detector = load_detector(detector)
     if detector:
         detector.require_made_for(reader.name, reader.revision, chosen.steps)
-    traces = load_traces(file, requests, chosen.columns, chosen.kind)
-    source = {
-        "dataset": Path(file).name,
-        "traces_digest": digest([digest(row) for row in traces.to_numpy().tolist()]),
-    }
+    traces = load_traces(file, requests, chosen.columns, chosen.kind, golds)
+    source = {"dataset": traces_name(file, traces), "traces_digest": traces_digest(traces)}
     sample = Sample(in_seeded_order(traces, chosen.seed).iloc[: chosen.n], source, file=_full_path(file))
     (run,) = ensure_all([reader], [sample], output_dir(out), chosen)
     if run.authorship:
@@ -109,15 +109,12 @@ def _store_p_wrong(path: Path, detector: "Detector") -> None:
         write_json(path / "manifest.json", run.manifest | {"detector": repr(detector)})
 
 
-def _problems(dataset: str, settings: Settings) -> Sample:
+def _problems(dataset: Source, settings: Settings) -> Sample:
     name, problems = read_dataset(dataset, settings)
     n = settings.n or (BUILTIN_N if name == DEFAULT_DATASET else PAPER_N)
     if settings.n and n > len(problems):
         log.info("%s has only %d problems.", name, len(problems))
-    source = {
-        "dataset": name,
-        "problems_digest": digest(sorted(problems[["problem_id", "kind", "aliases"]].to_numpy().tolist())),
-    }
+    source = {"dataset": name, "problems_digest": problems_digest(problems, settings.prompt)}
     rows = with_samples(in_seeded_order(problems, settings.seed).iloc[:n], settings)
     sample = Sample(rows, source, kinds=tuple(sorted(set(problems["kind"]))), file=_full_path(dataset))
     sample.identity(settings)  # refuses a bad prompt, before any model loads

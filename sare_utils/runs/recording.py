@@ -114,7 +114,7 @@ class Recorder:
         pending, self.pending = self.pending, []
         # A trace that was read from a folder keeps the grader that it had there.
         traces, pending = ([{"grader": grader_stamp()} | row for row in rows] for rows in (traces, pending))
-        apart = (*PROBLEM_COLUMNS, "messages", "steps", "failed")
+        apart = (*PROBLEM_COLUMNS, "context", "messages", "steps", "failed")
         tables = {"traces": _without(traces, apart), "pending": _without(pending, apart)}
         if is_scored(self.manifest):  # the exact prompt is known only once a trace is read
             tables["problems"] = [{name: row[name] for name in ("id", *PROBLEM_COLUMNS)} for row in traces]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sare_utils.inputs import hub
+from sare_utils.inputs import hub, sources
 from sare_utils.inputs.problems import BENCHMARKS
 from sare_utils.locations import RECORDED
 from sare_utils.runs.ensure import ensure_runs, score
@@ -13,7 +13,8 @@ from sare_utils.settings import DECODING, DEFAULT_DATASET, DEFAULT_MODEL, PAPER_
 from sare_utils.store.folder import write_json
 from sare_utils.store.run import Run, load_run, load_runs
 
-Request = dict[str, Any]  # `model`, `datasets` or `trace_file` and `request_file`, and any settings
+Request = dict[str, Any]  # `model`, `datasets` or the `_FILES`, and any settings
+_FILES = ("trace_file", "request_file", "gold_file")
 
 
 def compute(asked: Request, out: Path) -> list[Run]:
@@ -21,17 +22,17 @@ def compute(asked: Request, out: Path) -> list[Run]:
     settings = _without_blanks(asked)
     models = listed(settings.pop("model", DEFAULT_MODEL))
     datasets = listed(settings.pop("datasets", DEFAULT_DATASET))
-    file, requests = settings.pop("trace_file", None), settings.pop("request_file", None)
+    file, requests, golds = (settings.pop(name, None) for name in _FILES)
     if file is None:
         return ensure_runs(models, datasets, out, **settings)
     settings = {name: value for name, value in settings.items() if name in SCORING}
-    return [score(file, model, out, requests=requests, **settings) for model in models]
+    return [score(file, model, out, requests=requests, golds=golds, **settings) for model in models]
 
 
 def remember(asked: Request, runs: Sequence[Run], out: Path) -> None:
     """With full paths to files, since Jupyter starts in another folder than the command did."""
     asked = _without_blanks(asked)
-    asked |= {name: _absolute(asked[name]) for name in ("trace_file", "request_file") if name in asked}
+    asked |= {name: sources.anchored(asked[name]) for name in _FILES if name in asked}
     if "datasets" in asked:
         asked["datasets"] = [_anchored(dataset) for dataset in listed(asked["datasets"])]
     if "model" in asked:
@@ -95,12 +96,8 @@ def listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _absolute(file: str | Path) -> str:
-    return str(Path(file).expanduser().absolute())
-
-
 def _anchored(dataset: str) -> str:
     name, _, file = str(dataset).partition("=")
     if name.lower() in (*BENCHMARKS, DEFAULT_DATASET):
-        return f"{name}={_absolute(file)}" if file else name
-    return _absolute(dataset)
+        return f"{name}={sources.anchored(file)}" if file else name
+    return sources.anchored(dataset)

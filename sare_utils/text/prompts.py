@@ -4,11 +4,11 @@ The paper abbreviates rule 8, and prints only the maths example. Those parts, an
 form for StrategyQA, are ours. So is the form for a model that thinks, whose thinking cannot follow the rules.
 """
 
-from collections.abc import Sequence
-from string import ascii_uppercase
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from sare_utils.errors import SareError
+from sare_utils.text.problem_text import fill
 
 PAPER_FORMS = ("zero-shot", "one-shot")
 FORMS = ("auto", *PAPER_FORMS, "thinking")
@@ -102,7 +102,18 @@ def template(kind: str, prompt: str) -> str:
     )
 
 
-def user_turn(question: str, kind: str, prompt: str, choices: Sequence[str] = ()) -> str:
-    options = [f"{letter}. {text}" for letter, text in zip(ascii_uppercase, choices, strict=False)]
-    asked = "\n".join([question, "Options:", *options]) if options else question
-    return template(kind, prompt).replace("{question}", asked)
+def user_turn(
+    question: str,
+    kind: str,
+    prompt: str,
+    choices: Sequence[str] = (),
+    context: str | None = None,
+    other_columns: Mapping[str, Any] | None = None,
+) -> str:
+    """What the model is asked: the `template` for `kind` and `prompt`, filled in.
+
+    The `context` goes before the `question`, and the `choices` after it. A user's own template may instead
+    place them, and any of the problem's `other_columns`, by their names in braces.
+    """
+    cells = {} if prompt in FORMS else other_columns or {}  # the paper's {number} is no column
+    return fill(template(kind, prompt), question, choices, context, cells)
