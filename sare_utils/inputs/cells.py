@@ -21,6 +21,7 @@ _PRINTED_TOKEN = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
+_SPACED_INTEGERS = re.compile(r"\[[0-9 \n]*\]")
 _LITERALS = {"np.True_": "True", "np.False_": "False", "nan": "None"}
 
 
@@ -28,6 +29,8 @@ def plain(cell: Any) -> Any:
     """A DataFrame's `cell` without NumPy's and pandas' types. A float32 keeps the digits that it prints."""
     if isinstance(cell, np.ndarray) and cell.dtype.kind in "iub":
         return cell.tolist()
+    if isinstance(cell, list) and set(map(type, cell)) <= {int, str}:
+        return cell
     if isinstance(cell, np.ndarray | list | tuple):
         return [plain(item) for item in cell]
     if isinstance(cell, dict):
@@ -43,6 +46,8 @@ def nested(cell: Any) -> Any:
     """The list or mapping that a text `cell` holds, as JSON or as Python or NumPy prints it."""
     if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
         return cell
+    if _SPACED_INTEGERS.fullmatch(cell):  # token ids are most of a file's items, and need no parser
+        return list(map(int, cell[1:-1].split()))
     try:
         return json.loads(cell)
     except ValueError as error:

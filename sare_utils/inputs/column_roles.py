@@ -114,14 +114,15 @@ class Columns:
                 f"To use one of these, pass --column {roles[0]}=NAME."
             )
 
-    def by_role(self) -> list[Placed]:
-        """The rows, with their cells under the roles' names, and without the other columns."""
+    def by_role(self, kind: str | None) -> list[Placed]:
+        """The rows, with their cells under the roles' names. `kind` is how they are graded, if known."""
         used = {role: names for role, names in self.of.items() if names}
         rows = [(place, _cells(place, record, used)) for place, record in self.records]
         for place, row in rows:
             with at_row(place):
                 row |= self._plain_gold(row)
-        self._refuse_decimal_commas(rows)
+        if kind != "text":
+            self._refuse_decimal_commas([(place, row) for place, row in rows if "is_correct" not in row])
         return rows
 
     def _plain_gold(self, row: Record) -> Record:

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from sare_utils.errors import SareError
 from sare_utils.inputs.cells import plain
+from sare_utils.inputs.messages import is_conversation
 from sare_utils.inputs.records import (
     MAX_BYTES,
     Placed,
@@ -127,7 +128,7 @@ def _rows_inside(whole: Record, known: Collection[str]) -> Iterator[Placed] | No
         return frame_rows(pd.DataFrame(whole, dtype=object))
     if all(isinstance(value, list) for value in values) and len(set(map(len, values))) == 1:
         has_texts = any(value and not isinstance(value[0], dict) for value in values)
-        if has_texts and count_known(whole, known) > 1:
+        if has_texts and count_known(whole, known) > 1 and not any(map(is_conversation, values)):
             return frame_rows(pd.DataFrame(whole, dtype=object))
     lists = {
         name: value

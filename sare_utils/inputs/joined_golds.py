@@ -16,15 +16,17 @@ log = logging.getLogger(__name__)
 _ROLES = {"id": f"custom_id; {TRACE_ROLES['id']}", **GOLD_ROLES, "is_correct": TRACE_ROLES["is_correct"]}
 
 
-def read_golds(source: sources.Source, named: Mapping[str, Any] | None) -> dict[str, Record]:
-    """The gold and the verdict that `source` has for each id. `named` gives roles their columns."""
+def read_golds(
+    source: sources.Source, named: Mapping[str, Any] | None, kind: str | None
+) -> dict[str, Record]:
+    """The gold and the verdict that `source` has for each id. `named` and `kind` are the settings."""
     table, label = sources.open_table(source, known_names(_ROLES, named)), sources.label(source)
     with reading(label):
         columns = Columns(table, _ROLES, named)
         columns.require("id")
         columns.require("gold", "is_correct")
         golds: dict[str, Record] = {}
-        for place, row in columns.by_role():
+        for place, row in columns.by_role(kind):
             if "id" not in row:
                 raise SareError(f"{place} has no {columns.of['id'][0]}.")
             name = row_id(row.pop("id"))

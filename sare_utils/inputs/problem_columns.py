@@ -67,10 +67,10 @@ class ProblemColumns(Columns):
         answers = [*self.of["gold"], *self.of["aliases"]]
         return [name for name in self.names if name not in answers and column_name(name) not in _ANSWER_NAMES]
 
-    def problems(self) -> list[Placed]:
+    def problems(self, kind: str | None) -> list[Placed]:
         """The rows by role, with `context` as text, and what else a prompt may name in `other_columns`."""
         rows, names = (
-            self.by_role(),
+            self.by_role(kind),
             [name for name in self.open_to_prompts() if name not in self.of["question"]],
         )
         for (place, row), (_, record) in zip(rows, self.records, strict=True):

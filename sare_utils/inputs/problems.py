@@ -197,7 +197,7 @@ def as_problems(table: Source, prompt: str = Settings.prompt) -> pd.DataFrame:
         columns = ProblemColumns(filled, PROBLEM_ROLES)
         columns.require("question")
         if set(COLUMNS) <= set(given):  # it is from `load_problems`, but may have gained columns since
-            found = _table(columns.problems(), [])
+            found = _table(columns.problems("text"), [])
         else:
             found = _problems(columns, None, prompt, needs_golds=False)
             _report(columns, "the problems", prompt)
@@ -213,7 +213,7 @@ def _problems(
     columns: ProblemColumns, kind: str | None, prompt: str | None = None, needs_golds: bool = True
 ) -> pd.DataFrame:
     """Given a `prompt`, a problem's id covers its context and the cells that the prompt names."""
-    rows, needs_golds = columns.problems(), needs_golds and bool(columns.of["gold"])
+    rows, needs_golds = columns.problems(kind), needs_golds and bool(columns.of["gold"])
     for place, row in rows:
         row["named"] = _named_cells(prompt or "", row["other_columns"])
         require_readable(place, row | {"other_columns": None})

@@ -200,6 +200,14 @@ def _data_files(folder: Path, config: str, split: str) -> list[Path]:
     except RuntimeError as error:  # its answer to a loading script
         raise SareError(str(error)) from error
     paths = [Path(file) for file in _one_split(builder.config.data_files, split)]
+    in_a_split = {Path(file) for files in builder.config.data_files.values() for file in files}
+    beside = (
+        path for path in paths[0].parent.iterdir() if format_of(path) in set(FORMATS) - {".json", ".txt"}
+    )
+    if left_out := sorted(path.name for path in beside if path not in in_a_split):
+        log.warning(
+            "Not read: %s. To choose the files, give a pattern such as DIR/*.jsonl.", ", ".join(left_out)
+        )
     # Beside shards of another format, a .json file holds their metrics or settings.
     return [path for path in paths if format_of(path) != ".json"] or paths
 

@@ -16,14 +16,12 @@ log = logging.getLogger(__name__)
 FAILED = "the request failed"
 # Formats that are not read, each by fields that only it has together.
 _OTHER_FORMATS = [
-    ({"eval", "plan"}, "an Inspect log"),
-    ({"eval", "status", "version"}, "an Inspect log"),
-    ({"epoch", "input", "target", "messages", "output"}, "an Inspect log"),
-    ({"custom_id", "result"}, "the results of an Anthropic batch"),
-    ({"custom_id", "params"}, "the requests of an Anthropic batch"),
+    ({"eval.task", "status"}, "an Inspect log"),
+    ({"epoch", "input", "target", "output.choices"}, "an Inspect log"),
+    ({"custom_id", "result.type"}, "the results of an Anthropic batch"),
+    ({"custom_id", "params.messages"}, "the requests of an Anthropic batch"),
     ({"recordId", "modelInput"}, "an Amazon Bedrock batch"),
-    ({"key", "response"}, "the results of a Gemini batch"),
-    ({"request", "response"}, "the results of a Gemini batch"),
+    ({"response.candidates"}, "the results of a Gemini batch"),
 ]
 # The harness's metrics: those that compare an answer with the target, those that judge in another way,
 # and those of tasks that have no right answer.
@@ -34,10 +32,10 @@ _OVERLAPS = re.compile(r"bleu|rouge|chrf|meteor|^ter$")
 
 def refuse_other_formats(record: Record) -> None:
     """Name the format of a log that is not read, from its first `record`."""
+    objects = {name: cell for name, cell in record.items() if isinstance(cell, dict)}
+    found = {*record, *(f"{name}.{field}" for name, cell in objects.items() for field in cell)}
     for fields, name in _OTHER_FORMATS:
-        if fields <= record.keys() and any(isinstance(record[field], dict) for field in fields):
-            if "Gemini" in name and "candidates" not in record["response"]:
-                continue
+        if fields <= found:
             raise SareError(
                 f"it is {name}, a format that is not read. "
                 "Save a table with a row for each trace, and the columns question, response and gold."
@@ -159,7 +157,8 @@ def _sample(record: Record) -> Record:
     if not all(isinstance(response, str) for response in responses):
         raise SareError("this task compares likelihoods, and has no generated text to score.")
     matches, own = (
-        [float(record[name]) == 1 for name in names if name in record] for names in (_MATCHES, _OWN_VERDICTS)
+        [record[name] == 1 for name in names if isinstance(record.get(name), int | float)]
+        for names in (_MATCHES, _OWN_VERDICTS)
     )
     has_gold = bool(matches) or not (own or any(map(_OVERLAPS.search, record)))
     gold, *aliases = _targets(record.get("target") if has_gold else None)

@@ -27,7 +27,6 @@ _PREDICTIONS = (
 )
 _UNCLEAR_RESPONSES = "solution trace cot reasoning text"
 _LISTED_VERDICTS = "correctness correctness_math_verify; score scores; verdicts rewards acc labels"
-_LABELS = "label labels gold_label true_label answer_label solution_answer target_answer"
 TRACE_ROLES = {
     "question": "question problem; query instruction input",
     "prompt": "prompt; origin_prompt",
@@ -57,6 +56,10 @@ _NOT_A_MODELS = re.compile(
     r"\b(gt|gold|golden|ref|reference|truth|true|correct|expected|target|human|judge|grader|eval|feedback"
     r"|critique|context|passages?|paragraphs?|system|question|problem|prompt|instruction|source|title)\b"
 )
+_NAMES_A_GOLD = re.compile(
+    r"(answer |final )?(gt|gold|golden|ground|truth|true|ref|reference|correct|expected|actual|target|labels?)"
+    r"( (truth|final|answer|ans|label|value|option|choice|letter|output|result|solution))*"
+)
 _PROSE_WORDS = 4
 
 
@@ -71,6 +74,7 @@ def trace_columns(table: Table, named: Mapping[str, Any] | None) -> Columns:
         columns.require("question", "prompt", "messages")
     _find_thinking(columns)
     _refuse_other_responses(columns)
+    _refuse_other_thinking(columns)
     if columns.find("parsed") and columns.find("problem_id correct_paper"):
         _read_as_our_own(columns)
     _refuse_other_golds(columns)
@@ -118,7 +122,10 @@ def _find_thinking(columns: Columns) -> None:
     columns.of["thinking"] = [name for name in columns.of["thinking"] if not _is_setting(columns, name)] or [
         name for name in columns.find("reasoning") if not _is_setting(columns, name)
     ]
-    if columns.of["thinking"] or not columns.of["response"]:
+
+
+def _refuse_other_thinking(columns: Columns) -> None:
+    if "thinking" in columns.named or columns.of["thinking"] or not columns.of["response"]:
         return
     response = columns.of["response"][0]
     for name in columns.unused:
@@ -168,17 +175,20 @@ def _read_as_our_own(columns: Columns) -> None:
 
 
 def _refuse_other_golds(columns: Columns) -> None:
-    if columns.is_called("gold", "answer") and not columns.of["steps"]:  # beside steps, a label is a step's
-        answer = columns.of["gold"][0]
-        for label in columns.find(_LABELS):
-            rows = columns.rows_with(answer, label)
-            differs = any(str(row[answer]).strip() != str(row[label]).strip() for row in rows)
-            if differs and not any(_is_verdicts(row[label]) for row in rows):
-                raise SareError(
-                    f"{answer} and {label} could each be the gold. Pass --column gold={answer} if it is. "
-                    f"If {answer} is the model's, pass --column gold={label} or --column is_correct={label}, "
-                    f"and --column response={answer} if the other text is only its thinking."
-                )
+    if not columns.is_called("gold", "answer") or columns.of["steps"]:  # beside steps, a label is a step's
+        return
+    answer = columns.of["gold"][0]
+    for label in columns.unused:
+        if not _NAMES_A_GOLD.fullmatch(_words(label)) or _is_prose(columns, label):
+            continue
+        rows = columns.rows_with(answer, label)
+        differs = any(str(row[answer]).strip() != str(row[label]).strip() for row in rows)
+        if differs and not any(_is_verdicts(row[label]) for row in rows):
+            raise SareError(
+                f"{answer} and {label} could each be the gold. Pass --column gold={answer} if it is. "
+                f"If {answer} is the model's, pass --column gold={label} or --column is_correct={label}, "
+                f"and --column response={answer} if the other text is only its thinking."
+            )
 
 
 def _cells_of(columns: Columns, role: str) -> list[Any]:

@@ -55,9 +55,9 @@ def load_traces(
     kind, label = Settings(columns=columns, kind=kind).kind, sources.label(file)
     table, asked = sources.open_table(file, known_names(TRACE_ROLES, columns)), _requests(requests)
     with reading(label):
-        records, is_log = _records(table, label, asked, columns)
+        records, is_log = _records(table, label, asked, columns, kind)
     # A log has no columns to name, so the names are those of its golds.
-    joined = None if golds is None else read_golds(golds, columns if is_log else None)
+    joined = None if golds is None else read_golds(golds, columns if is_log else None, kind)
     with reading(label):
         if joined is not None:
             join_golds(records, joined)
@@ -107,7 +107,7 @@ def _requests(source: "Source | None") -> list[Placed]:
 
 
 def _records(
-    table: Table, label: str, requests: list[Placed], named: Mapping[str, str] | None
+    table: Table, label: str, requests: list[Placed], named: Mapping[str, str] | None, kind: str | None
 ) -> tuple[list[Placed], bool]:
     """A record for each trace, with its cells under the roles' names, and whether they are a tool's log."""
     rows = iter(table.rows)
@@ -126,7 +126,7 @@ def _records(
         return tool_logs.harness_traces(table.rows), True
     columns = trace_columns(table, named)
     records, has_lists = [], holds_lists(columns)
-    for row, (place, record) in enumerate(columns.by_role()):
+    for row, (place, record) in enumerate(columns.by_role(kind)):
         with at_row(place):
             record["id"] = row_id(record.get("id", row))
             records += [(place, each) for each in (_one_for_each(record) if has_lists else [record])]
@@ -175,7 +175,8 @@ def _trace(row: int, record: Record) -> Record:
     question, prompt, turns, response = _exchange(record)
     if response is None:
         response = "\n\n".join(steps or [])
-    thinking = _text(record.get("thinking"), "thinking")
+    thinking = record.get("thinking")
+    thinking = "\n\n".join(thinking) if isinstance(thinking, list) else _text(thinking, "thinking")
     if thinking and not response.lstrip().startswith(thinking.strip()):
         response = with_thinking(thinking, response)
     locate(response, steps or [])

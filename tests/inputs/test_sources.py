@@ -97,6 +97,12 @@ def test_folders_and_shards(tmp_path, write):
         load_traces(tmp_path / "shards")
 
 
+def test_files_that_a_folders_layout_leaves_out_are_named(tmp_path, write, caplog):
+    write(ROWS, "mixed/test.jsonl")
+    write(ROWS, "mixed/more.jsonl")
+    assert len(load_traces(tmp_path / "mixed")) == 12 and "Not read: more.jsonl." in caplog.text
+
+
 def test_no_script_is_run_and_no_pickle_loaded(tmp_path, write):
     mark = tmp_path / "ran"
 
@@ -173,6 +179,11 @@ def test_a_comma_that_may_be_a_decimal_point_is_refused(write, separator, gold):
 def test_a_comma_beside_a_decimal_point_separates_thousands(load):
     traces = load("question;response;answer\nq;The answer is 3142;3,142\ns;t;0.5\n", "a.csv")
     assert traces["correct"].tolist() == [True, False]
+
+
+def test_a_gold_that_is_not_read_as_a_number_may_hold_any_comma(load):
+    row = {"question": "q", "response": "The answer is 0,125", "answer": "0,125"}
+    assert load([row], kind="text")["correct"][0] and load([row | {"correct": True}])["correct"][0]
 
 
 def test_what_excel_does_to_cells(write):

@@ -171,10 +171,18 @@ def test_what_may_be_someone_elses_thinking_is_refused_and_a_setting_is_not_thin
 @pytest.mark.parametrize("text", ["reasoning", "response"])
 def test_a_models_answer_is_not_its_own_gold(load, text):
     row = {"question": QUESTION, text: WRONG, "answer": "41"}
-    with pytest.raises(SareError, match="answer and label could each be the gold"):
-        load([row | {"label": "42"}])
+    for label in ("label", "actual_answer", "Answer (GT)", "ground_truth_label", "refAnswer"):
+        with pytest.raises(SareError, match=r"answer and .* could each be the gold"):
+            load([row | {label: "42"}])
     assert load([row | {"label": "42"}], columns={"gold": "label"})["correct"].tolist() == [False]
     assert load([row | {"gt": "42"}])["correct"].tolist() == [False]
+
+
+def test_a_single_row_of_lists_is_no_table(load):
+    row = {"messages": [ASK, reply("One. Two.")], "steps": ["One.", "Two."]}
+    assert load([row])["steps"].tolist() == [row["steps"]]
+    thinking = {"reasoning": ["One thing.", "Another."], "response": RIGHT}
+    assert "One thing.\n\nAnother.\n</think>" in load([PROBLEM | thinking])["response"][0]
 
 
 def test_sharegpt_turns(load_as):
