@@ -57,8 +57,8 @@ _NOT_A_MODELS = re.compile(
     r"|critique|context|passages?|paragraphs?|system|question|problem|prompt|instruction|source|title)\b"
 )
 _NAMES_A_GOLD = re.compile(
-    r"(answer |final )?(gt|gold|golden|ground|truth|true|ref|reference|correct|expected|actual|target|labels?)"
-    r"( (truth|final|answer|ans|label|value|option|choice|letter|output|result|solution))*"
+    r"(answer |final )?(gt|gold|golden|ground|truth|true|ref|reference|correct|expected|actual|target"
+    r"|labels?)( (truth|final|answer|ans|label|value|option|choice|letter|output|result|solution))*"
 )
 _PROSE_WORDS = 4
 
@@ -245,7 +245,7 @@ def _is_setting(columns: Columns, name: str) -> bool:
 
 def _could_be_output(columns: Columns, name: str) -> bool:
     cells = columns.sample(name)
-    if _NOT_A_MODELS.search(_words(name)):
+    if _NOT_A_MODELS.search(_words(name)) or _NAMES_A_GOLD.fullmatch(_words(name)):
         return False
     if _ENDS_AS_OUTPUT.search(_words(name)):
         return any(map(_texts, cells))
