@@ -96,7 +96,7 @@ def holds(case, write):
     return None not in homes and (test != "apart" or len(set(homes)) == len(homes))
 
 
-@pytest.mark.parametrize("call", ["grade", "split_steps"])
+@pytest.mark.parametrize("call", ["grade", "split_steps", "load_traces"])
 def test_the_collected_cases(real_data, write, call):
     cases = list(map(json.loads, (real_data / "cases/text.jsonl").read_text(encoding="utf-8").splitlines()))
     cases = [case for case in cases if case["call"] == call]
