@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Mapping
 from datetime import datetime, time
+from string import ascii_uppercase
 from typing import Any, NoReturn
 
 from sare_utils.errors import SareError
@@ -165,6 +166,19 @@ class Columns:
         left = [name for name in self.unused if _holds_text(self.sample(name))]
         unused = f" Text columns not used: {', '.join(left)}." if left else ""
         log.info("Columns of %s: %s.%s", label, ", ".join(chosen), unused)
+
+
+def positions_to_letters(rows: list[Record]) -> None:
+    """Where the `rows` give each gold as its option's position from 0, as MMLU does, make it the letter."""
+    golds = [str(row.get("gold")) for row in rows]
+    if "0" not in golds:  # then they may as well count from 1
+        return
+    options = [[str(each) for each in as_list(row.get("choices")) or []] for row in rows]
+    pairs = list(zip(golds, options, strict=True))
+    are_positions = all(gold in map(str, range(min(len(own), len(ascii_uppercase)))) for gold, own in pairs)
+    if are_positions and not all(gold in own for gold, own in pairs):
+        for row, gold in zip(rows, golds, strict=True):
+            row["gold"] = ascii_uppercase[int(gold)]
 
 
 def _holds_text(cells: list[Any]) -> bool:

@@ -18,6 +18,7 @@ from sare_utils.inputs.column_roles import (
     Columns,
     Roles,
     known_names,
+    positions_to_letters,
 )
 from sare_utils.inputs.records import Placed, Record, Table, at_row, column_name
 from sare_utils.text.problem_text import as_text
@@ -80,6 +81,7 @@ class ProblemColumns(Columns):
                 row["question"] = _question(row.get("question"))
                 if self.options:
                     row["choices"] = _options(record, self.options)
+        positions_to_letters([row for _, row in rows])
         return rows
 
     def _parsed(self, cell: Any) -> Any:

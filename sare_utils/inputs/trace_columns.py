@@ -146,9 +146,13 @@ def _refuse_other_responses(columns: Columns) -> None:
     if is_unclear:
         rivals += [name for name in columns.unused if _could_be_output(columns, name)]
     # A final answer that was read from the response is no rival. But a reference holds every right answer.
-    enough = 1.0 if column_name(chosen) == "solution" else 0.5
+    may_be_reference = column_name(chosen) == "solution"
     for name in rivals:
-        if _share_within(columns, name, chosen) < enough:
+        if may_be_reference and name in columns.find(_PREDICTIONS):
+            is_rival = _share_within(columns, chosen, name) < 1
+        else:
+            is_rival = _share_within(columns, name, chosen) < (1 if may_be_reference else 0.5)
+        if is_rival:
             refuse_both("response", chosen, name)
     if _replies_in_messages(columns) and not holds_lists(columns):
         conversation = columns.of["messages"][0]

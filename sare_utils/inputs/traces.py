@@ -11,7 +11,7 @@ import pandas as pd
 from sare_utils.errors import SareError
 from sare_utils.inputs import messages, sources, tool_logs
 from sare_utils.inputs.cells import as_list, nested
-from sare_utils.inputs.column_roles import known_names
+from sare_utils.inputs.column_roles import known_names, positions_to_letters
 from sare_utils.inputs.golds import gold_fields, settle_golds
 from sare_utils.inputs.joined_golds import join_golds, read_golds
 from sare_utils.inputs.records import Placed, Record, Table, at_row, digest, reading, require_readable, row_id
@@ -90,7 +90,7 @@ def traces_digest(traces: pd.DataFrame) -> str:
     return digest([digest(row) for row in rows])
 
 
-def verdict(given: bool | None, ours: bool | None, from_harness: bool) -> bool | None:
+def _standing_verdict(given: bool | None, ours: bool | None, from_harness: bool) -> bool | None:
     """A trace's `correct`. The `given` verdict stands, but a harness's exact match misses right answers."""
     if given is None or (from_harness and ours):
         return ours
@@ -126,7 +126,9 @@ def _records(
         return tool_logs.harness_traces(table.rows), True
     columns = trace_columns(table, named)
     records, has_lists = [], holds_lists(columns)
-    for row, (place, record) in enumerate(columns.by_role(kind)):
+    rows = columns.by_role(kind)
+    positions_to_letters([record for _, record in rows if "is_correct" not in record])
+    for row, (place, record) in enumerate(rows):
         with at_row(place):
             record["id"] = row_id(record.get("id", row))
             records += [(place, each) for each in (_one_for_each(record) if has_lists else [record])]
@@ -140,6 +142,8 @@ def _one_for_each(record: Record) -> Iterator[Record]:
     if not responses or _is_one_reply(responses):
         yield record if responses is None else record | {"response": responses or ""}
         return
+    if not all(isinstance(each, str | dict | list | None) for each in responses):
+        raise SareError(f"the responses must be texts or messages, not {str(responses)[:40]!r}.")
     lists = {role: _for_each(record, role, len(responses)) for role in _EACH_RESPONSES if role in record}
     if (models := as_list(record.get("model"))) and len(models) == len(responses):
         lists["model"] = models
@@ -292,7 +296,7 @@ def _graded(trace: Record) -> Record:
         prompt = trace["prompt"] or ""
         judged = judge(trace["response"], gold, trace["kind"], trace["aliases"], trace["choices"], prompt)
         answer, ours = judged.answer, judged.correct
-    correct = verdict(given, ours, from_harness)
+    correct = _standing_verdict(given, ours, from_harness)
     parsed = bool(answer) or given is not None or ours is None
     return {
         "correct": correct,

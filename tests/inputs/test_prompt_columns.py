@@ -43,6 +43,17 @@ def test_options_are_given_once_wherever_the_prompt_puts_them(write):
     assert turns(write([lettered])) == [LISTED]
 
 
+def test_a_gold_may_be_its_options_position(write):
+    def golds(*answers, options=("1", "2", "3")):
+        rows = [{"question": f"q{n}", "choices": options, "response": "r", "answer": n} for n in answers]
+        found = sorted(sare.load_problems(write(rows))["gold"])
+        assert sorted(sare.load_traces(write(rows))["gold"]) == found
+        return found
+
+    assert golds(0, 2) == ["A", "C"] and golds(1, 2) == ["A", "B"]
+    assert golds(0, 2, options=("2", "0", "7")) == ["A", "B"]
+
+
 def test_columns_that_only_look_like_options(write):
     assert turns(write("question,a,b,answer\nWhat is 2 + 3?,2,3,5\n", "a.csv")) == ["What is 2 + 3?"]
     with pytest.raises(sare.SareError, match="line 3: the option B is empty"):

@@ -71,6 +71,7 @@ def test_the_models_text_is_scored_and_not_the_reference(load_as, cells):
         ("solution", "qwen_7b", WRONG),
         ("solution", "llm_answer", "41"),
         ("solution", "prediction", "41"),
+        ("solution", "prediction", "4"),
         ("solution", "code", WRONG),
         ("solution", "attempts", [WRONG]),
         ("text", "prediction", WRONG),
@@ -124,6 +125,8 @@ def test_each_response_in_a_list_may_bring_its_verdict(load_as):
 def test_lists_that_do_not_pair_up_or_could_be_steps_are_refused(load):
     with pytest.raises(SareError, match="line 1: it has 2 responses, and is_correct has 3"):
         load([PROBLEM | {"responses": [RIGHT, WRONG], "correct": [1, 0, 1]}])
+    with pytest.raises(SareError, match="must be texts or messages"):
+        load([PROBLEM | {"output": [101, 7]}])
     rows = [PROBLEM | {"solution": [THOUGHT, RIGHT]}]
     with pytest.raises(SareError, match="several responses or the steps of one"):
         load(rows)
