@@ -77,7 +77,7 @@ def test_a_prompt_does_not_give_away_its_answers_type(write, golds):
 
 @pytest.mark.parametrize("gold", ["3,5", "0,125", "1.234,5", "#REF!"])
 def test_a_broken_number_among_numbers_is_refused(write, gold):
-    with pytest.raises(SareError, match=r"line 3.*not a plain number"):
+    with pytest.raises(SareError, match=r"line 3.*decimal point"):
         load_traces(write(as_rows([*ROWS[:2], ("It is 3.5", gold)])))
 
 
