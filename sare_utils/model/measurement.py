@@ -32,6 +32,7 @@ class Measurement:
     steps: pd.DataFrame  # a row for each step
     pooled: pd.DataFrame  # states at two depths, of each step and (step 0) the whole response
     tokens: pd.DataFrame | None = None  # a row for each token, if asked for
+    measured_by: tuple[str, str | None, str] | None = None  # the model, its revision, and the step mode
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
         return iter((self.traces, self.steps, self.pooled))
@@ -88,12 +89,21 @@ def measure(
         table.sort(key=lambda row: order[row["id"]])
     report_gaps(found.traces)
     added = pd.DataFrame(found.traces, index=traces.index).drop(columns=[*inputs.columns, "prompt"])
+    if "question_tokens" not in traces:  # a detector weighs it
+        asked = zip(inputs.to_dict("records"), found.traces, strict=True)
+        added["question_tokens"] = [len(lm.encode(_question(given, row["prompt"]))) for given, row in asked]
     return Measurement(
         traces.assign(**{name: column.to_numpy() for name, column in added.items()}),
         pd.DataFrame(found.steps, columns=[*STEP_COLUMNS, *functions]),
         pd.DataFrame(found.pooled, columns=POOLED_COLUMNS),
         token_table(found.tokens).to_pandas() if tokens else None,
+        measured_by=(lm.name, lm.revision, settings.steps),
     )
+
+
+def _question(trace: Row, prompt: str) -> str:
+    question = trace.get("question")
+    return question if isinstance(question, str) and question else prompt
 
 
 def read_traces(
