@@ -34,6 +34,8 @@ def option(default: Any, kind: type, about: str, least: float | None = None) -> 
 
 def check_fields(settings: Any) -> None:
     for setting in fields(settings):
+        if not setting.metadata:  # a function or an estimator, which is no flag
+            continue
         name, value = setting.name, getattr(settings, setting.name)
         kind, least = setting.metadata["kind"], setting.metadata["least"]
         if value is None and setting.default is None:

@@ -134,7 +134,7 @@ def load_run(path: str | Path, n: int | None = None, samples: int | None = None)
         model=model,
         dataset=dataset,
         model_title=plain_name(Path(model).name),
-        dataset_title=_dataset_title(dataset),
+        dataset_title=dataset_title(dataset),
     )
 
 
@@ -166,7 +166,7 @@ def read_steps(folder: RunFolder, traces: pd.DataFrame) -> pd.DataFrame:
     return traces[["id"]].merge(steps.drop_columns(partial).to_pandas(), on="id")
 
 
-def _dataset_title(dataset: str) -> str:
+def dataset_title(dataset: str) -> str:
     if dataset in BENCHMARKS:
         return BENCHMARKS[dataset].title
     return "built-in problems" if dataset == "builtin" else plain_name(dataset)
