@@ -23,6 +23,7 @@ parts:
       - file: clusters
       - file: publishing
       - file: python
+      - file: chapter_names
       - file: runs
       - file: choices
       - file: speed

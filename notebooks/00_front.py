@@ -12,59 +12,37 @@
 # %% [markdown]
 # # How Hard Does It Think?
 
-# %% tags=["parameters", "hide-input"]
-# None: as the first chapter, or the command, was last given, or else the recorded runs.
-# The first chapter explains each.
-model = None
+# %% tags=["parameters", "remove-input"]
+model = None  # None: as the first chapter or the command was last asked
 datasets = None
-trace_file = None
-request_file = None
-n = None
-seed = None
-temperature = None
-top_p = None
-max_new_tokens = None
-retries = None
-prompt = None
-chat_template_args = None
-allow_truncation = None
-columns = None
-kind = None
-steps = None
-dtype = None
-device = None
-batch_size = None
-study = None
-jobs = None
-slurm = None
-out = None
-stored = None
-K = 7  # number of states
-layers = None  # "FIRST:LAST", to sum energy over part of the depth
-folds = 5
-repeats = 3
 
 # %% tags=["hide-input"]
 from collections import Counter
 
 import numpy as np
 
-from sare_utils.analysis import claims, effect_sizes, paper_tables
-from sare_utils.analysis.ranking import FEW, has_few, mean_draws, summarise
+import sare_utils as sare
+from sare_utils.analysis import paper_tables
+from sare_utils.analysis.bootstrap import Estimate
+from sare_utils.analysis.claims import claims
+from sare_utils.analysis.ranking import FEW, has_few
+from sare_utils.analysis.verdicts import AGAINST, ALL_MODELS, SUPPORTED, UNTESTABLE
 from sare_utils.book import plots
-from sare_utils.book.chapter import Chapter, in_words
+from sare_utils.book.reports import chapter_reports, reported_verdicts
+from sare_utils.book.sentences import in_words
 from sare_utils.settings import PAPER_MODELS
 
-page = Chapter("00_front", globals(), compares=True)
-used = {run.manifest["generation"]["model"] for run in page.runs.values()}
-if used & set(PAPER_MODELS):
-    page.say(f"This book re-runs a paper on {in_words(page.models)}.")
+choices = sare.Choices(globals())
+page = sare.Page("00_front", choices, quiet=True)
+titles = in_words(dict.fromkeys(run.model_title for run in choices.runs))
+if any(run.model in PAPER_MODELS for run in choices.runs):
+    page.say(f"This book re-runs a paper on {titles}.")
 else:
+    if all(run.is_recorded for run in choices.runs):
+        titles += ", the largest that our machines could get and run"
     page.say(
         f"> **These are not the paper's models.** It studies {in_words(paper_tables.ENERGY_RANGES)}. "
-        f"This book re-runs it on {in_words(page.models)}"
-        + (", the largest that our machines could get and run" * page.is_recorded)
-        + ". A claim that fails here may still hold there."
+        f"This book re-runs it on {titles}. A claim that fails here may still hold there."
     )
 
 # %% [markdown]
@@ -77,69 +55,81 @@ else:
 # the more energy the step has.
 
 # %% tags=["hide-input"]
-source, example = page.studied("example")
-states = [np.stack(rows) for rows in example["states"]]
-grams = [(H - H.mean(0)) @ (H - H.mean(0)).T for H in states]
-unit = np.array([G.ravel() / np.linalg.norm(G) for G in grams])
+source, example = choices.studied("example")
+hidden_states = [np.stack(rows) for rows in example["states"]]
+centred = [H - H.mean(axis=0) for H in hidden_states]
+grams = np.array([(H @ H.T).ravel() for H in centred])
+grams /= np.linalg.norm(grams, axis=1, keepdims=True)
 page.figure(
     "idea",
-    plots.one_step,
-    states,
+    plots.one_step(hidden_states, terms=1 - (grams[:-1] * grams[1:]).sum(axis=1)),
     f"A real step, measured in {source.model_title}: “{example['text'][0].strip()}” "
     "Green marks tokens that are alike, and purple those that differ.",
-    terms=1 - (unit[:-1] * unit[1:]).sum(axis=1),
 )
 
 # %% [markdown]
-# The paper then sorts steps into a few *states*, and predicts wrong answers from a trace's energies and states.
+# The paper then sorts steps into a few *reasoning states*, and predicts wrong answers from a trace's energies and states.
 #
 # ## Does it hold on these models?
 
 # %% tags=["hide-input"]
-evidence = [claims.Evidence(run, page.analysis) for run in page.runs.values()]
-verdicts = {claim: claims.judge(claim, evidence) for claim in claims.claims()}
+reports = chapter_reports(choices)
+verdicts = reported_verdicts(choices, reports)
+by_claim = {claims()[key]: rows for key, rows in verdicts.groupby("key", sort=False)}
+# A claim's last row is for all its models, or for its only one.
+overall = {claim: rows.iloc[-1] for claim, rows in by_claim.items()}
 
-tally = Counter(verdict.word for verdict in verdicts.values()).most_common()
+
+def estimate(row, value="value", low="low", high="high"):
+    return Estimate(row[value], row[low], row[high], np.nan)
+
+
+tally = Counter(row["verdict"] for row in overall.values()).most_common()
 page.say(
-    f"We test {len(verdicts)} claims, each against a control and by a rule stated below. "
-    f"The verdicts: {in_words(f'*{word.lower()}* for {n}' for word, n in tally)}."
+    f"We test {len(overall)} claims, each against a control and by a rule stated below. "
+    f"The verdicts: {in_words(f'*{word.lower()}* for {count}' for word, count in tally)}."
 )
 
-rows = ["| Claim | The paper | Ours | Control | Verdict |", "|---|---|---|---|---|"]
-for claim, verdict in verdicts.items():
-    ours, control = verdict.reason.replace("it", "It", 1), "none"
-    if verdict.ours:
-        ours = f"{claim.unit} **{verdict.ours.text().replace(' ', '** ', 1)}"
-        control = f"{verdict.control.value:.2f}, {claim.control}"
-    link = f"[{claim.title}]({claim.page}.ipynb)"
-    rows.append(
-        f"| {link} | {claim.printed} | {ours} | {control} | **{verdict.word}** |"
+lines = ["| Claim | The paper | Ours | Control | Verdict |", "|---|---|---|---|---|"]
+for claim, row in overall.items():
+    ours, control = f"It needs {claim.needs}", "none"
+    if row["verdict"] != UNTESTABLE:
+        value, interval = estimate(row).text().split(" ", 1)
+        ours = f"{claim.unit} **{value}** {interval}"
+        control = f"{row['control']:.2f}, {claim.control}"
+    link = f"[{claim.title}]({claim.chapter}.ipynb)"
+    lines.append(
+        f"| {link} | {claim.printed} | {ours} | {control} | **{row['verdict']}** |"
     )
-page.say("\n".join(["```{div} sare-claims", *rows, "```"]))
+page.say("\n".join(["```{div} sare-claims", *lines, "```"]))
 page.say(
     "Each figure is a mean over the runs that can test it, with a 95% interval. "
     "An *AUROC* is the chance that a wrong answer is ranked above a right one, so 0.5 is guessing."
 )
-if tested := next(iter(verdicts.values())).runs:
-    steps_of_runs = (e.steps for e in evidence if e.run.label in tested)
-    draws = (
-        effect_sizes.share_between_states(table, "energy_rank")
-        for table in steps_of_runs
-    )
+
+changed = {}
+for chapter, report in reports.items():
+    if report.departures:
+        changed.setdefault(in_words(report.departures), []).append(f"`{chapter}`")
+for departures, chapters in changed.items():
     page.say(
-        "Read the first row with care, since a few outlying steps can swell a variance. "
-        f"On the ranks of energy, the states' share is {summarise(mean_draws(draws))}, against the same bar."
+        f"> **The method was changed** in {in_words(chapters)}, to use {departures}."
+    )
+if (verdicts["chapter"] == "").any():
+    page.say(
+        "*A claim whose chapter has not been run on these runs is worked out here, by `sare.verdicts`.*"
     )
 
-of_model = {m: [e for e in evidence if e.run.model_title == m] for m in page.models}
-apart = {
-    claim.title: {m: claims.judge(claim, own).word for m, own in of_model.items()}
-    for claim in verdicts
-}
-for title, words in apart.items():
-    if {claims.SUPPORTED, claims.AGAINST} <= set(words.values()):
-        split = in_words(f"*{word.lower()}* for {m}" for m, word in words.items())
-        page.say(f"The models disagree on “{title}”: {split}.")
+apart = {}
+for claim, rows in by_claim.items():
+    words = rows[rows["model"] != ALL_MODELS].set_index("model")["verdict"]
+    apart[claim.title] = words
+    if {SUPPORTED, AGAINST} <= set(words):
+        split = in_words(f"*{word.lower()}* for {name}" for name, word in words.items())
+        page.say(f"The models disagree on “{claim.title}”: {split}.")
+for report in reports.values():
+    for headline in report.headlines:
+        page.say(headline)
 page.say_sources()
 
 # %% [markdown]
@@ -177,33 +167,40 @@ page.say(
 # that passes only the first test is *partly supported*.
 
 # %% tags=["hide-input"]
-lines = []
-for claim, verdict in verdicts.items():
+lines, saved = [], {}
+for claim, row in overall.items():
     line = f"- **{claim.title}.** We measure {claim.statistic}. It must {claim.rule}."
-    if verdict.beyond_length:
-        line += f" With length taken out it is {verdict.beyond_length}."
-    if verdict.runs:
-        line += f" It rests on {len(verdict.runs)} of {len(evidence)} runs."
+    ours, control = f"it needs {claim.needs}", "none"
+    if row["verdict"] != UNTESTABLE:
+        ours, control = (
+            estimate(row),
+            estimate(row, "control", "control_low", "control_high"),
+        )
+        if np.isfinite(row["beyond_length"]):
+            net = estimate(
+                row, "beyond_length", "beyond_length_low", "beyond_length_high"
+            )
+            line += f" With length taken out it is {net}."
+        line += f" It rests on {row['runs']} of {len(choices.runs)} runs."
     lines.append(line)
+    saved[claim.title] = {
+        "paper": claim.printed,
+        "ours": ours,
+        "control": control,
+        "verdict": row["verdict"],
+    }
 page.say("\n".join(lines))
+page.save("verdicts", saved, "The verdict on each of the paper's claims.")
 
-graded = {r.label: r.traces["correct"].dropna() for r in page.runs.values()}
-few = [label for label, correct in graded.items() if has_few(~correct.astype(bool))]
+few = [
+    run.label
+    for run in choices.runs
+    if has_few(run.traces["correct"].dropna().eq(False))
+]
 if few:
     page.say(
         f"With under {FEW} right or {FEW} wrong answers, these are left out "
         f"wherever answers matter: {in_words(few)}."
     )
-page.save(
-    "verdicts",
-    {
-        claim.title: {"paper": claim.printed, "ours": v.ours or v.reason}
-        | {"control": v.control or "none", "verdict": v.word}
-        for claim, v in verdicts.items()
-    },
-    "The verdict on each of the paper's claims.",
-)
-
-# %% tags=["hide-input"]
-if len(page.models) > 1:
+if (verdicts["model"] == ALL_MODELS).any():
     page.table("verdicts_by_model", apart, "The same rules, for each model alone.")

@@ -14,48 +14,32 @@
 #
 # Everything in this book rests on *traces*: a model's step-by-step answers, each graded right or wrong.
 # This chapter makes them as the paper does (its 5.1 and A.2 to A.4), and sets our counts beside its Table 4.
+#
+# With these parameters at None, the chapter reads the runs that were last asked for, or else the recorded ones. Name a model to make
+# a run of your own, which later chapters then read. Any other [setting](running.md#settings) can join them.
 
-# %% tags=["parameters", "hide-input"]
-# With every one at None, the chapter reads the recorded runs. In brackets is what None
-# means for a new run.
-model = None  # a Hub id, a folder, or a list of them (SmolLM2-360M-Instruct)
-datasets = None  # names, local copies, or files of your own questions (builtin)
+# %% tags=["parameters"]
+model = None  # a Hub id, a folder, or a list of them
+datasets = None  # such as "gsm8k", or a file of your own questions
+n = None  # problems for each dataset
 trace_file = None  # traces that you have, to score in place of datasets
-request_file = None  # the input of the batch job that wrote them
-n = None  # problems a dataset (96 built-in ones, or the paper's 800)
-seed = None  # (0)
-temperature = None  # (0.7)
-top_p = None  # (0.9)
-max_new_tokens = None  # (512)
-retries = None  # (5)
-prompt = None  # "zero-shot", "one-shot", or your own text with {question} in it
-chat_template_args = None  # such as {"enable_thinking": False}
-allow_truncation = None  # True carries on though most traces hit the token limit
-columns = None  # of your own file, such as {"response": "text"}
-kind = None  # how to grade your own file (guessed from its answers)
-steps = None  # "headers", "paragraphs" or "lines" (the first that fits)
-dtype = None  # (the fastest safe choice, here and in the next two)
-device = None
-batch_size = None
-study = None  # traces to read again, for the cells that need a live model
-jobs = None  # processes, one for each GPU, or Slurm jobs
-slurm = None  # options of sbatch, such as {"partition": "gpu"}
-out = None  # (output/)
-stored = None  # folders of stored runs, to read in place of all the above
 
 # %% tags=["hide-input"]
+import numpy as np
+
 import sare_utils as sare
 from sare_utils.analysis import paper_tables
 from sare_utils.analysis.ranking import FEW, has_few
 from sare_utils.book import plots
-from sare_utils.book.chapter import Chapter, in_words, span
+from sare_utils.book.sentences import in_words, span
+from sare_utils.store.comparing import first_only
 from sare_utils.store.manifest import is_scored
 from sare_utils.text.answers import final_line
+from sare_utils.text.grading import grade_as_published
 
-page = Chapter("01_generation", globals(), leads=True)
-page.say_sources()
-first_run = next(iter(page.runs.values()))
-generated = {k: run for k, run in page.runs.items() if not is_scored(run.manifest)}
+choices = sare.Choices(globals(), leads=True)
+page = sare.Page("01_generation", choices)
+generated = {run: run.traces for run in choices.runs if not is_scored(run.manifest)}
 
 # %% [markdown]
 # ## The prompt
@@ -64,11 +48,11 @@ generated = {k: run for k, run in page.runs.items() if not is_scored(run.manifes
 # a worked example. The wording is quoted from Appendix A.2 of [Wei et al.](references.md), unless you gave your own.
 
 # %% tags=["hide-input"]
-for label, run in list(generated.items())[:1]:
+for run in first_only(generated):
     made = run.manifest["generation"]
     page.say(
         f"Tokens are drawn at temperature {made['temperature']} with top-p {made['top_p']}, "
-        f"up to {made['max_new_tokens']} of them. This is the prompt for {label}."
+        f"up to {made['max_new_tokens']} of them. This is the prompt for {run.label}."
     )
     print(next(iter(run.manifest["templates"].values())))
 if not generated:
@@ -93,6 +77,7 @@ assert len(found) == 2
 # The strip beside it shows where in the model that energy arises, from the first layer to the last. Hover for the values.
 
 # %% tags=["hide-input"]
+first_run = choices.runs[0]
 for trace_id in first_run.traces.drop_duplicates("correct")["id"]:
     page.trace(first_run, trace_id)
 if "question" not in first_run.traces:
@@ -108,11 +93,10 @@ if "question" not in first_run.traces:
 
 
 # %% tags=["hide-input"]
-def compliance(run):
-    traces = run.traces
+def compliance(traces):
+    at_once = traces["parsed"] & (traces["attempts"] == 1)
     return {
-        "% at the first try": 100
-        * (traces["parsed"] & (traces["attempts"] == 1)).mean(),
+        "% at the first try": 100 * at_once.mean(),
         "retries": (traces["attempts"] - 1).sum(),
         "never complied": (~traces["parsed"]).sum(),
         "cut off": (traces["finish_reason"] != "stop").sum(),
@@ -133,38 +117,38 @@ else:
 #
 # Only the final answer is graded. Numbers are compared by value, and formulas by meaning.
 
-# %%
-says = "The final answer is: "
 
-assert sare.grade(says + "$70,000.", "70000", "number")
-assert sare.grade(says + "0.5", r"\frac{1}{2}", "math")
-assert not sare.grade(says + "Paris or London", "Paris", "text")
+# %%
+def show(grader, answer, gold, kind):
+    verdict = (
+        "right" if grader(f"The final answer is: {answer}", gold, kind) else "wrong"
+    )
+    print(f"{answer}, where the gold answer is {gold}: {verdict}")
+    return verdict
+
+
+assert show(sare.grade, "$70,000.", "70000", "number") == "right"
+assert show(sare.grade, "0.5", r"\frac{1}{2}", "math") == "right"
+assert show(sare.grade, "Paris or London", "Paris", "text") == "wrong"
 
 # %% [markdown]
 # The paper's grader casts both sides to floats, and for text falls back on a substring. So it can reject a right answer, and accept a wrong one.
 
 # %%
-from sare_utils.text.grading import grade_as_published
-
-assert not grade_as_published(says + r"\frac{1}{2}", r"\frac{1}{2}", "math")
-assert grade_as_published(says + "unknown", "no", "text")
+assert show(grade_as_published, r"\frac{1}{2}", r"\frac{1}{2}", "math") == "wrong"
+assert show(grade_as_published, "unknown", "no", "text") == "right"
 
 # %% [markdown]
 # Every generated trace carries both verdicts, so we can see how often that matters.
 
 
 # %% tags=["hide-input"]
-def disputed(run):
-    traces = run.traces.dropna(subset="correct")
-    return traces[traces["correct"] != traces["correct_paper"]]
-
-
 def first_answer(rows):
     return (final_line(rows["response"].iloc[0]) or "")[:50] if len(rows) else ""
 
 
-def disputes(run):
-    rows = disputed(run)
+def disputes(traces):
+    rows = traces.dropna(subset="correct").query("correct != correct_paper")
     ours, theirs = rows[rows["correct"].eq(True)], rows[rows["correct"].eq(False)]
     return {
         "right by ours alone": len(ours),
@@ -194,34 +178,32 @@ printed = paper_tables.accuracy()["percent_correct"].unstack("model")
 
 def tally(run):
     known = run.traces.dropna(subset="correct")
+    percent = 100 * known[["correct", "correct_paper"]].astype(float).mean()
     row = {
         "traces": len(run.traces),
-        "ours": 100 * known["correct"].astype(float).mean(),
-        "ours, by the paper's grader": 100
-        * known["correct_paper"].astype(float).mean(),
+        "ours": percent["correct"],
+        "ours, by the paper's grader": percent["correct_paper"],
     }
-    theirs = (
-        printed.reindex([run.dataset_title])
-        .iloc[0]
-        .astype(object)
-        .fillna("not printed")
-    )
-    return row | dict(theirs.add_suffix(", printed"))
+    for name, column in printed.rename(index=str.lower).items():
+        row[f"{name}, printed"] = column.get(run.dataset, "not printed")
+    return row
 
 
-page.table(
-    "table_4", page.each(tally), "Table 4. Percent right, beside the paper's models.", 1
-)
-page.save("table_4_printed", printed, "Table 4, as printed: percent right.", 1)
+caption = "Table 4. Percent right, beside the paper's models."
+page.table("table_4", page.each(tally), caption, digits=1)
+page.save("table_4_printed", printed, "Table 4, as printed: percent right.", digits=1)
 
-counts = {k: run.traces["correct"].dropna() for k, run in page.runs.items()}
-few = [k for k, known in counts.items() if has_few(~known.astype(bool))]
+few = [
+    run.label
+    for run in choices.runs
+    if has_few(run.traces["correct"].dropna().eq(False))
+]
 if few:
     page.say(
         f"There are under {FEW} right or {FEW} wrong answers in {in_words(few)}, "
         "which is too few to learn what tells them apart."
     )
-if ungraded := sum(run.traces["correct"].isna().sum() for run in page.runs.values()):
+if ungraded := sum(run.traces["correct"].isna().sum() for run in choices.runs):
     page.say(
         f"{ungraded} traces are not graded. They count wherever no verdict is needed."
     )
@@ -231,13 +213,18 @@ if ungraded := sum(run.traces["correct"].isna().sum() for run in page.runs.value
 #
 # Length is worth a look now, because it is the simplest rival to everything that follows.
 
+
 # %% tags=["hide-input"]
-page.figure(
-    "lengths",
-    plots.lengths,
-    page.each(lambda run: run.traces),
-    "The lengths of the traces.",
-)
+def lengths(traces, ax):
+    edges = np.histogram_bin_edges(traces["n_tokens"], 24)
+    for outcome, own in traces.groupby(plots.outcomes(traces))["n_tokens"]:
+        colour = plots.OUTCOMES[outcome]
+        ax.hist(own, edges, histtype="step", linewidth=1.6, color=colour, label=outcome)
+    ax.set(xlabel="tokens in the trace", ylabel="traces")
+
+
+figure = plots.panels(lengths, page.each(lambda run: run.traces), share="x")
+page.figure("lengths", figure, "The lengths of the traces.")
 
 # %% [markdown]
 # Not every token lands in a step, and not every step can be measured. This table counts what later chapters leave out.
@@ -247,13 +234,12 @@ page.figure(
 def coverage(run):
     traces = run.traces
     reasons = traces["unmeasured"][traces["unmeasured"] != ""].value_counts()
+    unmeasured = [f"{count} ({why})" for why, count in reasons.items()]
     return {
         "steps": len(run.steps),
         "tokens in no step": traces["unassigned_tokens"].sum(),
         "steps with no energy": traces["undefined_steps"].sum(),
-        "traces not measured": in_words(f"{n} ({why})" for why, n in reasons.items())
-        if len(reasons)
-        else 0,
+        "traces not measured": in_words(unmeasured, none="0"),
     }
 
 

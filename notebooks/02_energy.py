@@ -15,52 +15,31 @@
 # A step is a handful of tokens, and each layer of the model gives each token a vector. The paper (its 3.1 and 4) asks how much
 # the *pattern of likeness* among those vectors changes from one layer to the next, and calls the total the step's energy.
 
-# %% tags=["parameters", "hide-input"]
-# None: as the first chapter, or the command, was last given, or else the recorded runs.
-# The first chapter explains each.
-model = None
+# %% tags=["parameters"]
+model = None  # None: as the first chapter or the command was last asked
 datasets = None
-trace_file = None
-request_file = None
-n = None
-seed = None
-temperature = None
-top_p = None
-max_new_tokens = None
-retries = None
-prompt = None
-chat_template_args = None
-allow_truncation = None
-columns = None
-kind = None
-steps = None
-dtype = None
-device = None
-batch_size = None
-study = None
-jobs = None
-slurm = None
-out = None
-stored = None
+energy = "energy"  # or another column of the steps, such as "energy_debiased"
 layers = None  # "FIRST:LAST", to sum energy over part of the depth
+remeasure = False  # True loads the model, and measures with this chapter's `cka`
 
 # %% tags=["hide-input"]
 from itertools import pairwise
 
 import numpy as np
 import pandas as pd
+import seaborn as sns
 from scipy.spatial.distance import cdist, jensenshannon
 from scipy.special import softmax
 from sklearn.cluster import KMeans
 
 import sare_utils as sare
-from sare_utils.analysis.effect_sizes import measured_steps, spearman
+from sare_utils.analysis.effect_sizes import spearman
 from sare_utils.book import plots
-from sare_utils.book.chapter import Chapter, span
+from sare_utils.book.sentences import in_words, span
+from sare_utils.store.comparing import by_model
 
-page = Chapter("02_energy", globals())
-page.say_sources()
-measured = page.each(measured_steps)
+choices = sare.Choices(globals())
+page = sare.Page("02_energy", choices)
 
 # %% [markdown]
 # ## Three tokens, by hand
@@ -70,6 +49,7 @@ measured = page.each(measured_steps)
 # %%
 before = np.array([[1.0], [2.0], [3.0]])
 after = np.array([[1.0], [3.0], [2.0]])
+np.hstack([before, after])
 
 # %% [markdown]
 # Subtract the mean token, and multiply every token by every other. The result is the centred Gram matrix $\tilde G$:
@@ -100,7 +80,7 @@ def cka(H, H_next):
     return np.trace(G @ G_next) / (np.linalg.norm(G) * np.linalg.norm(G_next))
 
 
-assert np.isclose(cka(before, after), 0.25)
+print(f"{cka(before, after):.2f}")
 
 # %% [markdown]
 # ## One real step
@@ -116,35 +96,51 @@ assert np.isclose(cka(before, after), 0.25)
 # $$
 
 # %% tags=["hide-input"]
-source, example = page.studied("example")
+source, example = choices.studied("example")
 H = [np.stack(rows).astype(float) for rows in example["states"]]
 page.say(
-    f"This step is from a run of {source.label}. `H` holds its {len(H[0])} tokens' states "
+    f"This step is from a run of {source.label}. `H` holds its {len(H[0])} tokens' hidden states "
     f"at each of {len(H)} layers, stored in a basis that keeps every inner product."
 )
 print(example["text"][0].strip())
 
-# %%
-D = np.array([1 - cka(below, above) for below, above in pairwise(H)])
-E = D.sum()
-print(f"{len(D)} terms, and an energy of {E:.3f}")
-
-# %% [markdown]
-# That is the whole method. It agrees with the library's function, and with what the fast engine measured for this step.
 
 # %%
-assert np.allclose(D, [1 - sare.cka(*pair) for pair in pairwise(H)])
-assert np.isclose(E, example["energy"][0], rtol=1e-3)
+def depth_profile(H):
+    return np.array([1 - cka(below, above) for below, above in pairwise(H)])
 
-# %% tags=["hide-input"]
+
+D = depth_profile(H)
 page.figure(
     "one_step",
-    plots.one_step,
-    H,
+    plots.one_step(H, D),
     "The step's centred Gram matrices, each on its own colour scale, and its depth profile. "
     "Green marks tokens that are alike, and purple those that differ.",
-    terms=D,
 )
+
+# %% [markdown]
+# That is the whole method. We check it against the library's function, and that against what the fast engine measured for this step.
+
+# %%
+library = [1 - sare.cka(below, above) for below, above in pairwise(H)]
+assert np.isclose(sum(library), example["energy"][0], rtol=1e-3)
+page.compare("CKA", D, library)
+
+# %% [markdown]
+# A run stores each step's energy, and not its hidden states. So if you edit `cka`, set `remeasure` at the top: the model then reads your
+# runs once more, and the rest of this chapter uses your definition.
+
+
+# %%
+def chapter_energy(H):
+    return depth_profile(H.double().numpy(force=True)).sum()
+
+
+if remeasure:
+    choices.use(energy=chapter_energy)
+
+measured = page.each(lambda run: sare.measured_steps(run, choices.analysis))
+print(f"The energy is the column {choices.analysis.energy!r} of each run's steps.")
 
 # %% [markdown]
 # ## What CKA ignores
@@ -156,14 +152,18 @@ rng = np.random.default_rng(0)
 X = rng.normal(size=(40, 8))
 rotation, _ = np.linalg.qr(rng.normal(size=(8, 8)))
 
-for same in (X @ rotation, 5 * X, X + 3):
-    assert np.isclose(cka(X, same), 1)
+for change, Y in {"turned": X @ rotation, "scaled": 5 * X, "shifted": X + 3}.items():
+    assert np.isclose(sare.cka(X, Y), 1)
+    print(f"{change}: CKA {cka(X, Y):.2f}")
 
 # %% [markdown]
 # It does not ignore a stretch along one direction. A layer that inflates one feature, or one token, has changed the pattern.
 
 # %%
-assert cka(X, X * [20, 1, 1, 1, 1, 1, 1, 1]) < 0.7
+stretched = X * [20, 1, 1, 1, 1, 1, 1, 1]
+
+assert sare.cka(X, stretched) < 0.7
+print(f"stretched: CKA {cka(X, stretched):.2f}")
 
 # %% [markdown]
 # ## Three measures that the paper rejects
@@ -174,10 +174,11 @@ assert cka(X, X * [20, 1, 1, 1, 1, 1, 1, 1]) < 0.7
 
 # %%
 swapped = rng.permutation(X)
-spectra = [np.linalg.eigvalsh(centred_gram(each)) for each in (X, swapped)]
+spectra = [np.linalg.eigvalsh(Y @ Y.T) for Y in (X, swapped)]
 
 assert np.allclose(*spectra)
-assert cka(X, swapped) < 0.5
+assert sare.cka(X, swapped) < 0.5
+print(f"the same eigenvalues, and CKA {cka(X, swapped):.2f}")
 
 # %% [markdown]
 # **Token-wise divergence sees a change that is not there.** It reads each token through the output layer, and compares the two
@@ -193,7 +194,7 @@ W = rng.normal(size=(8, 100))  # an output layer, for 100 words
 P, Q = softmax(X @ W, axis=1), softmax(X @ rotation @ W, axis=1)
 
 assert mean_jsd(P, Q) > 0.5
-assert np.isclose(cka(X, X @ rotation), 1)
+print(f"JSD {mean_jsd(P, Q):.2f} bits, and CKA {cka(X, X @ rotation):.2f}")
 
 # %% [markdown]
 # **Soft clusters trip on their names.** Cluster each layer on its own, and cluster 1 of one layer need not be cluster 1 of the next.
@@ -208,52 +209,66 @@ def soft_clusters(H, seed):
 
 blobs = np.repeat(10 * rng.normal(size=(6, 8)), 5, axis=0) + rng.normal(size=(30, 8))
 turned = blobs @ rotation
+jsd = mean_jsd(soft_clusters(blobs, 0), soft_clusters(turned, 1))
 
-assert mean_jsd(soft_clusters(blobs, 0), soft_clusters(turned, 1)) > 0.3
-assert np.isclose(cka(blobs, turned), 1)
+assert jsd > 0.3
+print(f"JSD {jsd:.2f} bits, and CKA {cka(blobs, turned):.2f}")
 
 # %% [markdown]
 # ## Where in the model does energy come from?
 #
 # If energy is sustained work, many layers should add to it. Note the logarithmic scale.
 
-# %% tags=["hide-input"]
-page.figure(
-    "depth_profiles",
+# %%
+of_model = {
+    name: {run.dataset_title: steps for run, steps in own.items()}
+    for name, own in by_model(measured).items()
+}
+figure = plots.panels(
     plots.depth_profiles,
-    measured,
-    "The median step's depth profile, in a band from the 5th to the 95th percentile.",
-    first_layer=page.first_layer(next(iter(page.runs.values()))),
+    of_model,
+    height=2.6,
+    share="y",
+    first_layer=choices.analysis.first_layer,
+    series=[run.dataset_title for run in measured],
 )
+caption = "The median step's depth profile, with its 5th to 95th percentile."
+page.figure("depth_profiles", figure, caption)
+
+# %% [markdown]
+# The first and last terms border the embedding and the output, so we count what they supply.
 
 
-def sources(table):
-    energy, terms = table["energy"], np.mean(table["depth_profile"].tolist(), axis=0)
+# %%
+def sources(steps):
+    E, terms = steps["energy"], np.mean(steps["depth_profile"].tolist(), axis=0)
     return {
-        "5th percentile": energy.quantile(0.05),
-        "median": energy.median(),
-        "95th percentile": energy.quantile(0.95),
+        "5th percentile": E.quantile(0.05),
+        "median": E.median(),
+        "95th percentile": E.quantile(0.95),
         "terms": len(terms),
-        "share of the first and last": terms[list({0, len(terms) - 1})].sum()
-        / terms.sum(),
+        "share of the first and last": 1 - terms[1:-1].sum() / terms.sum(),
     }
 
 
 shares = page.each(sources, measured)
-page.table("energy", shares, "A step's energy, and the part that two terms supply.")
-if shares:
-    ends = span((row["share of the first and last"] for row in shares.values()), ".0%")
-    even = span((min(2 / row["terms"], 1) for row in shares.values()), ".0%")
-    page.say(
-        f"The first and last terms make up {ends} of all energy. An even spread would give them {even}."
-    )
-if shares and layers is None:
-    last = span(np.mean([p[-1] for p in t["depth_profile"]]) for t in measured.values())
-    bare = span(table["prenorm_term"].mean() for table in measured.values())
-    page.say(
-        f"The last term averages {last}. It includes the model's final normalisation, "
-        f"and taken before that it is {bare}."
-    )
+page.table("energy", shares, "A step's energy, and the part of Eq. 4 in two terms.")
+
+# %% tags=["hide-input"]
+lines, medians = [], []
+for name, own in by_model(shares).items():
+    medians.append(f"{span(row['median'] for row in own.values())} in {name}")
+    ends = span((row["share of the first and last"] for row in own.values()), ".0%")
+    even = span((min(2 / row["terms"], 1) for row in own.values()), ".0%")
+    line = f"- In {name}, the first and last terms make up {ends} of the sum. An even spread would give them {even}."
+    if choices.analysis.layers is None:
+        last = span(measured[run]["depth_profile"].str[-1].mean() for run in own)
+        bare = span(measured[run]["prenorm_term"].mean() for run in own)
+        line += f" The last term averages {last}, and {bare} if it is taken before the model's final normalisation."
+    lines.append(line)
+if lines:
+    page.say("\n".join(lines))
+    page.headline(f"A run's median step has an energy of {in_words(medians)}.")
 
 # %% [markdown]
 # ## Is it only length?
@@ -277,40 +292,60 @@ bias = pd.DataFrame(
 assert bias["as published"].is_monotonic_decreasing
 assert bias["debiased"].abs().max() < 0.2
 
-# %% tags=["hide-input"]
-page.figure(
-    "short_step_bias",
-    plots.short_step_bias,
-    bias,
-    "Simulated: CKA of two sets of random states in 256 dimensions. The truth is 0.",
+ax = sns.lineplot(bias, markers=True, ax=plots.new_figure(2.6).subplots())
+ax.set(xlabel="tokens in the step", ylabel="CKA of unrelated vectors")
+caption = (
+    "Simulated: CKA of two sets of random vectors in 256 dimensions. The truth is 0."
 )
+page.figure("short_step_bias", ax, caption)
 
 # %% [markdown]
 # A higher CKA is a lower energy. So a short step could have little energy just for being short, however hard it is.
 
-# %% tags=["hide-input"]
-page.figure(
-    "energy_against_length",
-    plots.energy_against_length,
-    measured,
-    "Each dot is a real step. Any with far more energy than the rest lie above the frame.",
-)
+
+# %%
+def against_length(steps, ax):
+    look = {"s": 4, "alpha": 0.2, "lw": 0, "color": plots.GREEN, "rasterized": True}
+    ax.scatter(steps["n_tokens"], steps["energy"], **look)
+
+    decile = np.ceil(10 * steps["n_tokens"].rank(pct=True))
+    medians = steps.groupby(decile)[["n_tokens", "energy", "energy_debiased"]].median()
+    for column, line, name in [
+        ("energy", "-", "median"),
+        ("energy_debiased", "--", "median, debiased"),
+    ]:
+        ax.plot(medians["n_tokens"], medians[column], line, color=plots.INK, label=name)
+
+    ax.set(xscale="log", xlabel="tokens in the step", ylabel="energy")
+    ax.set_ylim(min(0, steps["energy"].min()), top)
+    plots.plain_log(ax.xaxis)
 
 
-def length_correlations(table):
-    columns = {"as published": "energy", "debiased": "energy_debiased"}
-    return {k: spearman(table[name], table["n_tokens"]) for k, name in columns.items()}
+top = 1.5 * max([0, *(row["95th percentile"] for row in shares.values())])
+figure = plots.panels(against_length, measured, share="xy")
+caption = "Each dot is a real step. Any with far more energy than the rest lie above the frame."
+page.figure("energy_against_length", figure, caption)
+
+# %% [markdown]
+# A rank correlation sums that up. It would be 0 if length and energy had no relation.
+
+
+# %%
+def length_correlations(steps):
+    return {
+        "energy": spearman(steps["energy"], steps["n_tokens"]),
+        "debiased": spearman(steps["energy_debiased"], steps["n_tokens"]),
+    }
 
 
 correlations = page.each(length_correlations, measured)
-page.table(
-    "length_correlations",
-    correlations,
-    "Spearman correlation of a step's energy with its length. 0 would mean no relation.",
-)
+caption = "Spearman correlation of a step's energy with its length."
+page.table("length_correlations", correlations, caption)
+
+# %% tags=["hide-input"]
 if correlations:
-    explained = span((row["as published"] ** 2 for row in correlations.values()), ".0%")
+    explained = span((row["energy"] ** 2 for row in correlations.values()), ".0%")
     page.say(
-        f"The share of the variance in energy's ranks that length accounts for is {explained}. "
+        f"Length accounts for {explained} of the variance in energy's ranks. "
         "So when we compare energies, we do it both with length left in and with it taken out."
     )

@@ -13,110 +13,145 @@
 # # Does energy predict a wrong answer?
 #
 # The paper's second research question (its 5.3) is practical: without knowing the answer, can we tell that a trace got it wrong?
-# We run its protocol, look at what its tables can show, and then ask again with a stricter test.
+# We build its detector, run its protocol, look at what its tables can show, and then ask again with a stricter test.
 
-# %% tags=["parameters", "hide-input"]
-# None: as the first chapter, or the command, was last given, or else the recorded runs.
-# The first chapter explains each.
-model = None
+# %% tags=["parameters"]
+model = None  # None: as the first chapter or the command was last asked
 datasets = None
-trace_file = None
-request_file = None
-n = None
-seed = None
-temperature = None
-top_p = None
-max_new_tokens = None
-retries = None
-prompt = None
-chat_template_args = None
-allow_truncation = None
-columns = None
-kind = None
-steps = None
-dtype = None
-device = None
-batch_size = None
-study = None
-jobs = None
-slurm = None
-out = None
-stored = None
-K = 7  # number of states
+energy = "energy"  # or another column of the steps, such as "energy_debiased"
 layers = None  # "FIRST:LAST", to sum energy over part of the depth
-folds = 5
+K = 7  # number of reasoning states
+folds = 5  # of the cross-validation
 repeats = 3
 
 # %% tags=["hide-input"]
+from collections import Counter
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
-from sklearn.metrics import roc_auc_score
+import seaborn as sns
+from sklearn.base import clone
+from sklearn.cluster import KMeans
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import precision_recall_curve, roc_auc_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import sare_utils as sare
 from sare_utils.analysis import paper_tables
-from sare_utils.analysis.detection import CONFIDENCES, DUMMY, fit_logistic
-from sare_utils.analysis.features import ENERGY_FEATURES, STATE_FEATURES
+from sare_utils.analysis.bootstrap import clear, mean_draws, summarise
+from sare_utils.analysis.detection import stratified_splits
+from sare_utils.analysis.methods import Method
 from sare_utils.analysis.paper_protocol import Protocol
-from sare_utils.analysis.ranking import METRICS, holm, mean_draws, summarise
 from sare_utils.book import plots
-from sare_utils.book.chapter import Chapter, in_words, span
+from sare_utils.book.sentences import in_words, span
+from sare_utils.store.comparing import by_model, first_only
 
-page = Chapter("05_detection", globals())
-page.say_sources()
+choices = sare.Choices(globals())
+page = sare.Page("05_detection", choices)
 
 # %% [markdown]
 # ## Twelve features
 #
-# A trace becomes seven numbers about its energies and five about its states. Here they are for an invented trace of four steps.
-# The manual [defines each](choices.md#states-and-features).
+# A trace becomes seven numbers about its energies and five about its reasoning states. The paper names them, and
+# [the definitions are ours](choices.md#states-and-features). Every result below uses this function, so a line added to it is a 13th feature.
+
 
 # %%
-invented = pd.DataFrame({"energy": [1, 3, 2, 2], "state": [1, 2, 2, 3]})
-features = sare.trace_features(invented.assign(id=0, step=[1, 2, 3, 4])).loc[0]
+def features(steps):
+    E, states = steps["energy"].to_numpy(), steps["state"].tolist()
+    change = np.diff(E)
+    rises, falls = change > 0, change < 0
+    shares = np.array(list(Counter(states).values())) / len(states)
+    moves, distinct_moves = max(len(states) - 1, 1), len(set(pairwise(states)))
+    return {
+        "mean": E.mean(),
+        "median": np.median(E),
+        "std": E.std(),
+        "range": np.ptp(E),
+        "volatility": np.abs(change).sum() / moves,
+        "peaks": np.sum(rises[:-1] & falls[1:]),
+        "valleys": np.sum(falls[:-1] & rises[1:]),
+        "cluster_entropy": np.sum(shares * np.log(1 / shares)),
+        "state_revisits": len(states) - len(shares),
+        "unique_transitions": distinct_moves,
+        "transition_diversity": distinct_moves / moves,
+        "top_state_ratio": shares.max(),
+    }
 
-assert features["peaks"] == 1
-assert features["volatility"] == (2 + 1 + 0) / 3
-print(features.round(2).to_string())
+
+clusterer = KMeans(K, n_init=10, random_state=42)
+choices.use(features=features, clusterer=clusterer)
+
+measured = page.each(lambda run: sare.measured_steps(run, choices.analysis))
+example = page.each(
+    lambda steps: sare.find_states(steps, clusterer=clusterer), first_only(measured)
+)
+for run, steps in example.items():
+    ours = sare.trace_features(steps, features)
+    three = ours.head(3).reset_index(drop=True).T.add_prefix("trace ")
+    page.table("features", three, f"The first traces of {run.label}.")
+    page.compare("features", ours, sare.trace_features(steps))
 
 # %% [markdown]
-# A logistic regression turns these, with the token count, into a chance of being wrong. It competes with five baselines: the token count alone,
-# and four measures of the model's confidence. Each is turned so that higher means wrong.
+# ## The detector
 #
-# ## Tables 1 to 3, as published
+# A logistic regression turns these features, with the token count, into a chance of being wrong. Its penalty depends on their scale,
+# so we standardise them first.
+
+# %%
+classifier = make_pipeline(
+    StandardScaler(), LogisticRegression(solver="newton-cholesky")
+)
+
+choices.use(classifier=classifier)
+print(classifier)
+
+# %% [markdown]
+# It competes with five baselines: the token count alone, and four measures of the model's confidence. Each is turned so that higher means wrong.
+#
+# ## Tables 1 to 3, by the paper's protocol
 #
 # The paper trains on 70% of the traces, picks a threshold on 10%, and reports F1 on the last 20%. We do the same, with its grader.
-# We add one column: a dummy that flags every answer as wrong.
+# We add one column, for flagging every answer as wrong.
 
 # %%
-protocols = page.each(lambda run: Protocol(run.traces, run.steps, K))
-f1 = page.each(lambda each: each.split().table().loc["F1"].drop("SARE"), protocols)
+protocols = page.each(lambda run: Protocol(run.traces, run.steps, choices.analysis))
+splits = page.each(lambda protocol: protocol.split(seed=42), protocols)
+f1 = page.each(lambda split: split.table().loc["F1"].drop(Method.SARE), splits)
+
+page.table("tables_1_to_3", f1, "Tables 1 to 3, re-run: F1 for wrong answers.", 3)
 
 # %% tags=["hide-input"]
-page.table(
-    "tables_1_to_3", f1, "Tables 1 to 3, re-run: F1 for finding wrong answers.", 3
-)
-if f1:
-    leads = [row["SARE + count"] - row[DUMMY] for row in f1.values()]
-    page.say(f"SARE's lead over the dummy is {span(leads, '+.3f')}.")
+leads = [
+    row[Method.SARE_AND_COUNT] - row[Method.FLAG_EVERYTHING] for row in f1.values()
+]
+if leads and max(leads) <= 0:
+    page.say("By F1, SARE never beats flagging every answer.")
+elif leads:
+    page.say(
+        f"By F1, SARE beats flagging every answer in {sum(lead > 0 for lead in leads)} of {len(leads)} runs, "
+        f"and by {max(leads):.3f} at most."
+    )
 
 # %% [markdown]
-# The dummy misses nothing, and its precision is the error rate $e$. So its F1 is
+# Flagging every answer misses nothing, and its precision is the error rate $e$. So its F1 is
 #
 # $$
 # F_1 = \frac{2e}{1 + e},
 # $$
 #
-# which is high wherever a model is mostly wrong. The paper prints $e$ in its Table 4, so we can add the dummy to its own tables.
+# which is high wherever a model is mostly wrong. The paper prints $e$ in its Table 4, so we can add that column to its own tables.
 
 # %% tags=["hide-input"]
-page.printed("F1", 1, 2, 3)
+page.printed("F1", [1, 2, 3])
+printed = paper_tables.scores(1, 2, 3)[[Method.SARE_AND_COUNT]]
+ax = plots.new_figure(3.2).subplots()
 page.figure(
     "f1_printed",
-    plots.against_error_rate,
-    paper_tables.scores(1, 2, 3)[["SARE + count"]],
+    plots.against_error_rate(printed, paper_tables.error_rates(), "F1", ax=ax),
     "From the paper's Tables 1 to 4. Each dot is one model on one dataset.",
-    error_rates=paper_tables.error_rates(),
-    metric="F1",
 )
 page.say(
     f"{paper_tables.observations()['dummy']} This does not show that SARE has no signal, "
@@ -127,18 +162,10 @@ page.say(
 # ### The zeros on StrategyQA
 #
 # The paper prints an F1 of zero for all four confidence scores on StrategyQA, and puts it down to a threshold that flags nothing.
-# A search for the best F1 can always do better than that, by flagging everything.
+# A search for the best F1 can always do better than that, by flagging everything, which is our control.
 
-# %% tags=["hide-input"]
-strategy = [
-    row for label, row in f1.items() if page.runs[label].dataset_title == "StrategyQA"
-]
-if strategy:
-    ours = span((row[name] for row in strategy for name in CONFIDENCES), ".3f")
-    dummy = span((row[DUMMY] for row in strategy), ".3f")
-    page.say(f"In our run on StrategyQA the four score {ours}, and the dummy {dummy}.")
-else:
-    page.say("This page has no result on StrategyQA to set beside them.")
+# %%
+page.verdict("zeros", splits)
 
 # %% [markdown]
 # ### How much is the luck of the split?
@@ -148,22 +175,27 @@ else:
 
 
 # %%
-def aurocs(protocol):
-    splits = map(protocol.split, [42, *range(29)])
-    return [
-        roc_auc_score(s.wrong[s.test], s.scores["SARE + count"][s.test]) for s in splits
-    ]
+def auroc_on(split):
+    chances = split.scores[Method.SARE_AND_COUNT]
+    return roc_auc_score(split.wrong[split.test], chances[split.test])
 
 
-spread = page.each(aurocs, protocols)
+def over_splits(protocol):
+    return [auroc_on(protocol.split(seed)) for seed in [42, *range(29)]]
+
+
+spread = page.each(over_splits, protocols)
+figure = plots.new_figure(1 + 0.25 * len(spread))
+if spread:
+    table = pd.DataFrame({run.label: aurocs for run, aurocs in spread.items()})
+    ax, dots = figure.subplots(), {"color": plots.GREEN, "alpha": 0.45, "jitter": False}
+    sns.stripplot(table, orient="h", ax=ax, **dots)
+    ax.scatter(table.iloc[0], table.columns, s=70, fc="none", ec="black")
+    ax.axvline(0.5, color=plots.GREY, linestyle="--")
+    ax.set_xlabel("AUROC of SARE with the token count")
+page.figure("split_spread", figure, "30 splits. The one in the tables is ringed.")
 
 # %% tags=["hide-input"]
-page.figure(
-    "split_spread",
-    plots.split_spread,
-    spread,
-    "The same traces and method, split 30 ways.",
-)
 if spread:
     page.say(
         f"The luckiest and the unluckiest split differ by {span(map(np.ptp, spread.values()))} in AUROC."
@@ -172,84 +204,146 @@ if spread:
 # %% [markdown]
 # ## A stricter test
 #
-# So we cross-validate, several times over, and fit the states on the training traces alone. We use the better grader, leave out traces
-# with no final answer, and score the whole ranking, so that no threshold is needed.
+# So we cross-validate, and fit the states as well as the classifier on the training traces alone. We use the better grader, leave out traces
+# with no final answer, and score the whole ranking, so that no threshold is needed. Here is one round, on the first run.
+
 
 # %%
-cases = page.each(lambda run: sare.Cases(run.traces, run.steps))
-rankings = page.each(lambda each: sare.detect(each, page.analysis), cases)
+def inputs(cases, train=None):
+    states = cases.states(fit_on=train)
+    return cases.features(states).assign(token_count=cases.traces["n_tokens"])
+
+
+def out_of_fold(cases):
+    chances, wrong = np.empty(len(cases.wrong)), cases.wrong
+    for train, test in stratified_splits(wrong, cases.groups, folds, seed=0):
+        X = inputs(cases, train)
+        fitted = clone(classifier).fit(X.iloc[train], wrong[train])
+        chances[test] = fitted.predict_proba(X.iloc[test])[:, 1]
+    return chances
+
+
+cases = page.each(
+    lambda run: sare.Cases(run.traces, run.steps, analysis=choices.analysis)
+)
+by_hand = page.each(out_of_fold, first_only(cases))
+for run, chances in by_hand.items():
+    print(f"AUROC for {run.label}: {roc_auc_score(cases[run].wrong, chances):.3f}")
 
 # %% [markdown]
-# Two grey rows show what no signal looks like: the dummy, and SARE's detector when each label is given another trace's features.
+# `sare.detect` repeats that with other folds, for the features, clusterer and classifier above, and scores the baselines on the same traces.
 
+# %%
+rankings = page.each(sare.detect, cases)
 
-# %% tags=["hide-input"]
-def show(metric, null, caption):
-    estimates = {
-        label: {name: ranking.estimate(name, metric) for name in ranking.scores}
-        for label, ranking in rankings.items()
-    }
-    page.figure(
-        metric.lower(), plots.intervals, estimates, caption, label=metric, null=null
-    )
-    page.save(metric.lower(), estimates, caption)
-
-
-show(
-    "AUROC",
-    0.5,
-    "AUROC under cross-validation, with 95% intervals. The dashed line is chance.",
-)
-counted = page.counted(rankings)
-means = {
-    name: {
-        m: summarise(mean_draws(r.draws(name, m) for r in counted.values()))
-        for m in METRICS
-    }
-    for name in next((ranking.scores for ranking in counted.values()), [])
-}
-page.table("means", means, "Means over the runs, with 95% intervals.")
+for run in by_hand.keys() & rankings.keys():
+    first_round = rankings[run].scores[Method.SARE_AND_COUNT][0]
+    page.compare("cross-validation", by_hand[run], first_round)
 
 # %% [markdown]
-# AUPRC is the mean precision as more and more of the wrong answers are caught. Its chance level is the error rate, which differs from run to run.
+# Two grey rows show what no signal looks like: flagging every answer, and SARE's detector when each label is given another trace's features.
+
+
+# %%
+def estimates(ranking, metric="AUROC"):
+    return {method: ranking.estimate(method, metric) for method in ranking.scores}
+
+
+aurocs = page.each(estimates, rankings)
+figure = plots.interval_panels(plots.by_dataset(aurocs), label="AUROC", null=0.5)
+caption = "AUROC under cross-validation, with 95% intervals. The dashed line is chance."
+page.save("auroc", aurocs, caption)
+page.figure("auroc", figure, caption)
+
+# %% [markdown]
+# The paper claims that SARE matches or beats the confidence scores. We compare it with their mean.
+
+# %%
+page.verdict("against_confidence", rankings)
+
+# %% [markdown]
+# Here is every score, as a mean over each model's runs.
+
+
+# %%
+def mean_scores(rankings, metric):
+    methods = next(iter(rankings.values())).scores
+    return {
+        method: summarise(
+            mean_draws(r.draws(method, metric) for r in rankings.values())
+        )
+        for method in methods
+    }
+
+
+def side_by_side(metric):
+    columns = {name: mean_scores(own, metric) for name, own in counted.items()}
+    return pd.DataFrame(columns)
+
+
+counted = by_model(page.counted(rankings))
+page.table("mean_auroc", side_by_side("AUROC"), "Mean AUROC, with 95% intervals.")
+
+# %% [markdown]
+# AUPRC is the mean precision as more and more of the wrong answers are caught. Its chance level is the error rate, which differs from run
+# to run, and is what flagging every answer gets.
 
 # %% tags=["hide-input"]
-chance = {label: ranking.wrong.mean() for label, ranking in rankings.items()}
-show(
-    "AUPRC",
-    chance,
-    "AUPRC under cross-validation, with 95% intervals. The dashed line is chance.",
+auprcs = page.each(lambda ranking: estimates(ranking, "AUPRC"), rankings)
+caption = "AUPRC under cross-validation, with 95% intervals."
+page.figure(
+    "auprc", plots.interval_panels(plots.by_dataset(auprcs), label="AUPRC"), caption
 )
+page.save("auprc", auprcs, caption)
+page.save("mean_auprc", side_by_side("AUPRC"), "Mean AUPRC, with 95% intervals.")
+
+
+def curves(ranking, ax):
+    recalls = np.linspace(0.05, 1, 96)
+    lines = {Method.SARE_AND_COUNT: "-", Method.ENTROPY: "-", Method.TOKEN_COUNT: ":"}
+    for method, line in lines.items():
+        precisions = []
+        for score in np.atleast_2d(ranking.scores[method]):
+            precision, recall, _ = precision_recall_curve(ranking.wrong, score)
+            precisions.append(np.interp(recalls, recall[::-1], precision[::-1]))
+        mean = np.mean(precisions, axis=0)
+        ax.plot(recalls, mean, line, color=method.colour, label=method.label)
+    ax.axhline(ranking.wrong.mean(), color=plots.GREY, linestyle="--", linewidth=1)
+    ax.set(xlabel="recall", ylabel="precision")
+
+
 page.figure(
     "precision_recall",
-    plots.precision_recall,
-    rankings,
+    plots.panels(curves, rankings, share="x"),
     "The curves behind three of those rows. The dashed line is chance.",
-    names=["SARE + count", "Entropy", "Token count"],
 )
 
 # %% [markdown]
 # ## What does the detector lean on?
 #
-# We fit it once on all of a run's traces, with every feature scaled to one standard deviation. Features that move together share
+# We fit a logistic regression once on all of a run's traces, with every feature scaled to one standard deviation. Features that move together share
 # their weight, so read a pattern across runs, and not one cell.
 
 
 # %%
-def weights(each):
-    count = each.baselines()["Token count"]
-    X = np.column_stack([each.energy_features(), each.state_features(K), count])
-    names = [*ENERGY_FEATURES, *STATE_FEATURES, "token count"]
-    return pd.Series(fit_logistic(X, each.wrong)[-1].coef_[0], names)
+def weights(cases):
+    X = inputs(cases)
+    scaled = StandardScaler().fit_transform(X)
+    regression = LogisticRegression(solver="newton-cholesky").fit(scaled, cases.wrong)
+    return pd.Series(regression.coef_[0], X.columns.str.replace("_", " "))
 
 
-# %% tags=["hide-input"]
-page.figure(
-    "coefficients",
-    plots.coefficients,
-    page.each(weights, {label: cases[label] for label in rankings}),
-    "The detector's coefficients. Orange points to a wrong answer, and blue to a right one.",
+fitted = page.each(weights, {run: cases[run] for run in rankings})
+figure = plots.new_figure(5)
+if fitted:
+    table = pd.DataFrame({run.label: own for run, own in fitted.items()}).T
+    colours = sns.blend_palette([plots.BLUE, "white", plots.ORANGE], as_cmap=True)
+    look = {"annot": True, "fmt": "z.1f", "annot_kws": {"size": 8}, "cbar": False}
+    sns.heatmap(table, cmap=colours, center=0, ax=figure.subplots(), **look)
+caption = (
+    "Change in log odds. Orange points to a wrong answer, and blue to a right one."
 )
+page.figure("coefficients", figure, caption)
 
 # %% [markdown]
 # ## Does SARE add to length and confidence?
@@ -259,44 +353,50 @@ page.figure(
 
 # %%
 comparisons = {
-    "over chance": ("SARE", DUMMY),
-    "over the token count": ("SARE + count", "Token count"),
-    "over all baselines": ("All baselines + SARE", "All baselines"),
+    "over chance": (Method.SARE, Method.FLAG_EVERYTHING),
+    "over the token count": (Method.SARE_AND_COUNT, Method.TOKEN_COUNT),
+    "over all baselines": (Method.BASELINES_AND_SARE, Method.BASELINES),
 }
 
 
-def gains_in(ranking):
-    return {name: ranking.difference(*pair) for name, pair in comparisons.items()}
-
-
-gains = page.each(gains_in, rankings)
-
-# %% tags=["hide-input"]
-if len(counted) > 1:
-    gains["mean"] = {
-        name: summarise(mean_draws(r.draws(a) - r.draws(b) for r in counted.values()))
-        for name, (a, b) in comparisons.items()
+def mean_gains(rankings):
+    return {
+        name: summarise(mean_draws(r.draws(more) - r.draws(less) for r in rankings))
+        for name, (more, less) in comparisons.items()
     }
+
+
+gains = page.each(lambda ranking: mean_gains([ranking]), rankings)
 page.table("gains", gains, "What SARE adds to AUROC, with 95% intervals.")
 
-tests = [(label, name) for label in counted for name in comparisons]
-p_values = holm([gains[label][name].p for label, name in tests])
-clear = [test for test, p in zip(tests, p_values, strict=True) if p < 0.05]
-lines = ["After Holm's correction over the whole table:", ""]
-for name in comparisons:
-    helps, hurts = (
-        [
-            label
-            for label, test in clear
-            if test == name and sign * gains[label][name].value > 0
-        ]
-        for sign in (1, -1)
+# %% tags=["hide-input"]
+means = {name: mean_gains(own.values()) for name, own in counted.items()}
+page.table("gains_mean", means, "The same, as means over each model's runs.")
+
+lines = []
+for name, own in counted.items():
+    found = clear(
+        {(run, test): gains[run][test] for run in own for test in comparisons}
     )
-    lines.append(
-        f"- **{name.capitalize()}**, SARE clearly gains in {in_words(helps)}"
-        + (f", and clearly loses in {in_words(hurts)}." if hurts else ".")
+    fair = {
+        run.dataset_title: gain
+        for (run, test), gain in found.items()
+        if test == "over all baselines"
+    }
+    parts = []
+    if helps := [dataset for dataset, gain in fair.items() if gain.value > 0]:
+        parts.append(f"SARE clearly adds to the baselines on {in_words(helps)}")
+    if hurts := [dataset for dataset in fair if dataset not in helps]:
+        parts.append(
+            f"adding SARE clearly makes the baselines worse on {in_words(hurts)}"
+        )
+    reading = (
+        "; ".join(parts)
+        or "adding SARE to the baselines makes no clear difference on any dataset"
     )
-if counted:
+    lines.append(f"- In {name}, {reading}.")
+if lines:
+    page.say("Allowing for the number of a model's tests, by Holm's method:")
     page.say("\n".join(lines))
 
 # %% [markdown]

@@ -15,36 +15,13 @@
 # The paper compares SARE with length and confidence. This chapter goes beyond it: we add the other scores that one forward pass allows,
 # build the best detector that we can from them, and ask what geometry contributes.
 
-# %% tags=["parameters", "hide-input"]
-# None: as the first chapter, or the command, was last given, or else the recorded runs.
-# The first chapter explains each.
-model = None
+# %% tags=["parameters"]
+model = None  # None: as the first chapter or the command was last asked
 datasets = None
-trace_file = None
-request_file = None
-n = None
-seed = None
-temperature = None
-top_p = None
-max_new_tokens = None
-retries = None
-prompt = None
-chat_template_args = None
-allow_truncation = None
-columns = None
-kind = None
-steps = None
-dtype = None
-device = None
-batch_size = None
-study = None
-jobs = None
-slurm = None
-out = None
-stored = None
-K = 7  # number of states
+energy = "energy"  # or another column of the steps, such as "energy_debiased"
 layers = None  # "FIRST:LAST", to sum energy over part of the depth
-folds = 5
+K = 7  # number of reasoning states
+folds = 5  # of the cross-validation
 repeats = 3
 
 # %% tags=["hide-input"]
@@ -53,26 +30,18 @@ from contextlib import suppress
 import numpy as np
 import pandas as pd
 
-from sare_utils.analysis import calibration
-from sare_utils.analysis.detection import BASELINES, DUMMY
-from sare_utils.analysis.ranking import mean_draws, summarise
+import sare_utils as sare
+from sare_utils.analysis.bootstrap import mean_draws, summarise
+from sare_utils.analysis.methods import CONFIDENCES, Method
 from sare_utils.beyond import rivals
-from sare_utils.beyond.feature_groups import GEOMETRY
-from sare_utils.beyond.rivals import (
-    ALONE,
-    DEEP,
-    OURS,
-    PROBE,
-    PUBLISHED,
-    STACKS,
-    TRAINED_ON,
-)
+from sare_utils.beyond.feature_groups import GEOMETRY, GROUPS
 from sare_utils.book import plots
-from sare_utils.book.chapter import Chapter, in_words, span
+from sare_utils.book.sentences import in_words, span
 from sare_utils.errors import CannotCompute
+from sare_utils.store.comparing import by_model
 
-page = Chapter("07_rivals", globals(), compares=True)
-page.say_sources()
+choices = sare.Choices(globals())
+page = sare.Page("07_rivals", choices)
 
 # %% [markdown]
 # ## The rivals
@@ -92,100 +61,107 @@ page.say_sources()
 #
 # 1. Describe a trace by four groups of features: its lengths, its confidence step by step, and its last step's mean hidden state at two depths.
 # 2. Fit a ridge regression to each group, with its penalty chosen on inner folds.
-# 3. Fit a logistic regression to those four opinions, each taken from a fold that its regression had not seen. Its output is `p_wrong`.
+# 3. Fit a logistic regression to those four predictions, each taken from a fold that its regression had not seen. Its output is `p_wrong`.
 #
 # We chose the groups on two *design runs*: SmolLM2-1.7B on GSM8K and on CSQA. Only then did we run the detector on anything else.
 # Its results on the design runs are therefore flattered, and we report the *untouched* runs apart.
 
 # %%
-runs = list(page.runs.values())
-learned = dict(zip(page.runs, rivals.learned_scores(runs, page.analysis), strict=True))
-
-boards = page.each(
-    lambda label: rivals.leaderboard(page.runs[label], learned[label], page.analysis),
-    {label: label for label in page.runs},
+runs, analysis = choices.runs, choices.analysis
+learned = dict(zip(runs, rivals.learned_scores(runs, analysis), strict=True))
+boards = page.counted(
+    page.each(lambda run: rivals.leaderboard(run, learned[run], analysis))
 )
 
+design = [run for run in boards if rivals.is_design_run(run)]
+untouched = [run for run in boards if run not in design]
+print(f"{len(design)} design runs, and {len(untouched)} untouched runs")
+
 # %% tags=["hide-input"]
-if any(not (run.path / "pooled.parquet").exists() for run in runs) and boards:
+if not all(run.has_pooled for run in boards):
     page.say(
         "A shared run holds no hidden states. For such a run, the probe's scores and ours are the out-of-fold "
         "ones recorded with it, and do not follow this page's parameters."
     )
-counted = page.counted(boards)
 groups = {
-    name: [
-        board
-        for label, board in counted.items()
-        if rivals.is_design_run(page.runs[label]) == wanted
-    ]
-    for name, wanted in {"design runs": True, "untouched runs": False}.items()
-}
-groups = {
-    f"{name} ({len(members)})": members for name, members in groups.items() if members
+    f"{name} ({len(members)})": members
+    for name, members in {"design runs": design, "untouched runs": untouched}.items()
+    if members
 }
 
 
-def mean_auroc(members, name):
-    return mean_draws(board.draws(name) for board in members)
+def mean_auroc(members, method, of=boards):
+    return mean_draws(of[run].draws(method) for run in members)
 
 
-def means_of(names):
+def gap(members, method, other, of=boards):
+    return summarise(mean_auroc(members, method, of) - mean_auroc(members, other, of))
+
+
+def means_of(methods):
     return {
-        group: {name: summarise(mean_auroc(members, name)) for name in names}
+        group: {method: summarise(mean_auroc(members, method)) for method in methods}
         for group, members in groups.items()
     }
 
 
-def by_method(means):
-    names = next(iter(means.values()), [])
-    return {name: {group: means[group][name] for group in means} for name in names}
+def show_means(name, means, caption, **options):
+    panels = {group: {group: rows} for group, rows in means.items()}
+    figure = plots.panels(
+        plots.intervals,
+        panels,
+        height=0.2 * max(map(len, means.values()), default=0),
+        share="xy",
+        rows=[method for rows in means.values() for method in rows],
+        label="AUROC",
+        null=0.5,
+        **options,
+    )
+    page.figure(name, figure, caption)
 
 
 # %% [markdown]
 # ## The leaderboard
 #
-# Every score is judged on the same traces, and every learned one under cross-validation. The exception is the Deep-Thinking Ratio, marked †,
+# Every score is judged on the same traces, and every learned one under cross-validation. The exception is the Deep-Thinking Ratio,
 # which is too costly to take for every trace.
 # A learned score can also pick up which kinds of question are easy, such as those answered by yes or no. That finds wrong answers, though it says little about reasoning.
 
 # %% tags=["hide-input"]
-needs = {DUMMY: "nothing", "Question length": "the question", "Token count": "the text"}
-needs |= {
-    name: "logits"
-    for name in [*BASELINES, "Least log-probability", "DeepConf"]
-    if name not in needs
-}
-needs |= dict.fromkeys(["CoE-R", "CoE-C"], "every layer")
-needs |= {PUBLISHED: "every layer, labels", PROBE: "one layer, labels"}
-needs |= {OURS: "logits, two layers, labels"}
-
-passes = {name: float(name not in list(needs)[:3]) for name in needs}
-means = means_of(needs)
+others = [
+    Method.FLAG_EVERYTHING,
+    Method.QUESTION_LENGTH,
+    Method.TOKEN_COUNT,
+    *CONFIDENCES,
+    Method.LEAST_LOG_PROBABILITY,
+    Method.DEEPCONF,
+    Method.COE_R,
+    Method.COE_C,
+    Method.SARE_AND_COUNT,
+    Method.PROBE,
+]
+means = means_of([*others, Method.OURS])
+passes = {method: method.passes for method in [*others, Method.OURS]}
 
 deep = {}
-for label, board in counted.items():
+for run, board in boards.items():
     with suppress(CannotCompute):
-        deep[board] = rivals.with_deep_thinking(page.runs[label], board)
-if has_deep := bool(deep) and len(deep) == len(counted):
-    ratios = pd.concat(page.runs[label].extra("deep_thinking") for label in counted)
-    needs[f"{DEEP} †"], passes[f"{DEEP} †"] = (
-        "logits of most layers",
-        ratios["passes"].mean(),
-    )
+        deep[run] = rivals.with_deep_thinking(run, board, analysis)
+if deep:
+    ratios = pd.concat(run.extra("deep_thinking") for run in deep)
+    passes[Method.DEEP_THINKING] = ratios["passes"].mean()
     for group, members in groups.items():
-        means[group][f"{DEEP} †"] = summarise(mean_auroc(map(deep.get, members), DEEP))
-page.figure(
-    "leaderboard",
-    plots.intervals,
-    means,
-    "Mean AUROC over the runs of each group, with 95% intervals. The dashed line is chance.",
-    label="AUROC",
-    null=0.5,
-)
+        if with_ratio := [run for run in members if run in deep]:
+            draws = mean_auroc(with_ratio, Method.DEEP_THINKING, deep)
+            means[group][Method.DEEP_THINKING] = summarise(draws)
+
+caption = "Mean AUROC over the runs of each group, with 95% intervals. The dashed line is chance."
+show_means("leaderboard", means, caption)
 rows = {
-    name: row | {"it needs": needs[name], "passes": f"{passes[name]:.2g}"}
-    for name, row in by_method(means).items()
+    method: {group: means[group].get(method, "not taken") for group in groups}
+    | {"it needs": method.needs, "passes": f"{cost:.2g}"}
+    for method, cost in passes.items()
+    if groups
 }
 page.table(
     "leaderboard",
@@ -193,19 +169,18 @@ page.table(
     "The same in numbers, with the cost in forward passes over the response, counted from the matrix products. "
     "A model that writes the trace itself has made the first pass already.",
 )
-if has_deep:
-    gap = summarise(
-        mean_auroc(deep.values(), DEEP) - mean_auroc(deep.values(), "Entropy")
-    )
+if deep:
+    wrong = span((board.wrong.sum() for board in deep.values()), ".0f")
+    right = span(((~board.wrong).sum() for board in deep.values()), ".0f")
     page.say(
-        f"† On the first {span((b.wrong.sum() for b in deep.values()), '.0f')} wrong and "
-        f"{span(((~b.wrong).sum() for b in deep.values()), '.0f')} right answers of each run. "
+        f"The Deep-Thinking Ratio is taken on {wrong} wrong and {right} right answers of a run, in {len(deep)} of the {len(boards)} runs. "
         "A token is *deep* if no layer in the first 85% of the depth comes within 0.5 bits (Jensen-Shannon) of the last layer's prediction, "
-        f"which holds for {ratios['ratio'].mean():.0%} of tokens. On the same traces, its AUROC minus entropy's is {gap}."
+        f"which holds for {ratios['ratio'].mean():.0%} of tokens. On the same traces, the ratio's AUROC minus entropy's is "
+        f"{gap(deep, Method.DEEP_THINKING, Method.ENTROPY, deep)}."
     )
 else:
     page.say(
-        "† Left out here. It needs the model again, which the setting `study` asks for."
+        "The Deep-Thinking Ratio is left out here. It needs the model again, which the setting `study` asks for."
     )
 
 # %% [markdown]
@@ -213,29 +188,26 @@ else:
 
 # %% tags=["hide-input"]
 for group, members in groups.items():
-    best = max(
-        needs.keys() - {OURS, f"{DEEP} †"}, key=lambda name: means[group][name].value
-    )
-    lines = [f"On the **{group}**, our lead in AUROC:", ""]
-    for rival, aim in ((PUBLISHED, 0.10), (best, 0.03)):
-        lead = summarise(mean_auroc(members, OURS) - mean_auroc(members, rival))
-        reading = (
-            f" That {'meets' if lead.value >= aim else 'misses'} the aim of {aim:.2f}."
-        )
-        lines.append(
-            f"- Over *{rival}*{', the best rival,' * (aim < 0.1)} it is {lead.text(3)}."
-            + reading * group.startswith("untouched")
-        )
+    best = max(others, key=lambda method: means[group][method].value)
+    aims = [
+        ("SARE's detector", Method.SARE_AND_COUNT, 0.10),
+        (f"the best rival, *{best.label}*,", best, 0.03),
+    ]
+    lines = [f"On the **{group}**, our detector's AUROC:", ""]
+    for described, rival, aim in aims:
+        lead = gap(members, Method.OURS, rival)
+        line = f"- minus that of {described} is {lead.text(3)}."
+        if members is untouched:
+            line += f" That {'meets' if lead.value >= aim else 'misses'} the aim of {aim:.2f}."
+        lines.append(line)
     page.say("\n".join(lines))
 
+four = [Method.ENTROPY, Method.SARE_AND_COUNT, Method.PROBE, Method.OURS]
 page.table(
     "by_run",
-    {
-        label: {
-            name: board.estimate(name) for name in ("Entropy", PUBLISHED, PROBE, OURS)
-        }
-        for label, board in counted.items()
-    },
+    page.each(
+        lambda board: {method: board.estimate(method) for method in four}, boards
+    ),
     "Four of the scores, run by run: AUROC with 95% intervals.",
 )
 
@@ -246,35 +218,21 @@ page.table(
 # the energies beside the steps' lengths, and the depth profiles of the first, the mean and the last step.
 
 # %% tags=["hide-input"]
-tried = [
-    name
-    for name in next((b.scores for b in counted.values()), [])
-    if name.startswith(ALONE)
-]
-page.figure(
-    "tried",
-    plots.intervals,
-    means_of([*tried, *STACKS]),
-    "Mean AUROC of each group of features, and of each stack, with 95% intervals.",
-    label="AUROC",
-    null=0.5,
-)
-page.save(
-    "tried", by_method(means_of([*tried, *STACKS])), "Mean AUROC of all that was tried."
-)
+tried = means_of([*map(rivals.alone, GROUPS), *rivals.STACKS])
+caption = "Mean AUROC of each group of features, and of each stack, with 95% intervals."
+green = {rivals.alone(features): plots.GREEN for features in GEOMETRY}
+show_means("tried", tried, caption, colours=green)
+page.save("tried", pd.DataFrame(tried), caption)
 
 for group, members in groups.items():
-    best = max(GEOMETRY, key=lambda name: mean_auroc(members, ALONE + name)[0])
-    plain, full = (
-        summarise(mean_auroc(members, more) - mean_auroc(members, less)).text(3)
-        for more, less in [
-            ("with geometry", "length and confidence"),
-            ("with everything", "with all states"),
-        ]
-    )
+    alone = {features: tried[group][rivals.alone(features)] for features in GEOMETRY}
+    best = max(alone, key=lambda features: alone[features].value)
+    over_plain = gap(members, Method.PLAIN_AND_GEOMETRY, Method.PLAIN)
+    over_all = gap(members, Method.EVERYTHING, Method.PLAIN_AND_ALL_STATES)
     page.say(
-        f"On the **{group}**, the best geometric group alone is *{best}*, at {summarise(mean_auroc(members, ALONE + best))}. "
-        f"Added to length and confidence, geometry changes AUROC by {plain}. Added to those and the hidden states, by {full}."
+        f"On the **{group}**, the best geometric group alone is *{best}*, at {alone[best]}. "
+        f"Added to length and confidence, geometry changes AUROC by {over_plain.text(3)}. "
+        f"Added to those and the hidden states, by {over_all.text(3)}."
     )
 
 # %% [markdown]
@@ -284,47 +242,55 @@ for group, members in groups.items():
 
 
 # %%
-def bins(board):
-    return calibration.reliability(board.wrong, board.scores[OURS][0])
+def reliability(wrong, chances):
+    bins = np.array_split(np.argsort(chances, kind="stable"), 10)
+    rows = [(chances[held].mean(), wrong[held].mean(), len(held)) for held in bins]
+    return np.array(rows).T  # predicted, observed, traces
 
 
-# %% tags=["hide-input"]
-page.figure(
-    "reliability",
-    plots.reliability,
-    page.each(bins, counted),
-    "Out-of-fold chances against what happened. On the diagonal, they are exact.",
-)
+def diagram(board, ax):
+    predicted, observed, _ = reliability(board.wrong, board.scores[Method.OURS][0])
+    ax.plot([0, 1], [0, 1], color=plots.GREY, linestyle="--", linewidth=1)
+    ax.plot(predicted, observed, "o-", color=Method.OURS.colour, markersize=4)
+    ax.set(xlabel="predicted chance of wrong", ylabel="share that is wrong")
 
 
-def calibrated(board):
-    wrong, repeats = board.wrong, board.scores[OURS]
+caption = "Out-of-fold chances against what happened. On the diagonal, they are exact."
+page.figure("reliability", plots.panels(diagram, boards, share="xy"), caption)
+
+# %% [markdown]
+# The *expected calibration error* (ECE) is the mean gap in that figure. Even exact chances would show some, in bins this small, so we
+# simulate that too. The *Brier score* is the mean squared error of the chance.
+
+
+# %%
+def calibration_error(wrong, chances):
+    predicted, observed, traces = reliability(wrong, chances)
+    return np.average(np.abs(observed - predicted), weights=traces)
+
+
+def calibration(board):
+    wrong, rounds = board.wrong, board.scores[Method.OURS]
+    simulated = np.random.default_rng(0).random((100, len(wrong))) < rounds[0]
     return {
-        "Brier": np.mean((repeats - wrong) ** 2),
+        "Brier": np.mean((rounds - wrong) ** 2),
         "Brier, always the error rate": wrong.var(),
-        "ECE": np.mean([calibration.calibration_error(wrong, p) for p in repeats]),
-        "ECE from noise alone": calibration.error_from_noise(repeats[0]),
+        "ECE": np.mean([calibration_error(wrong, chances) for chances in rounds]),
+        "ECE from noise alone": np.mean(
+            [calibration_error(w, rounds[0]) for w in simulated]
+        ),
     }
 
 
-errors = page.each(calibrated, counted)
-page.table(
-    "calibration",
-    errors,
-    "The Brier score is the mean squared error of the chance. The expected calibration error (ECE) is the "
-    "mean gap in the figure. Even exact chances would show some, in bins this small.",
-    digits=3,
-)
+errors = page.each(calibration, boards)
+page.table("calibration", errors, "How far the chances are from the truth.", digits=3)
+
+# %% tags=["hide-input"]
 if errors:
-    missed = [label for label, row in errors.items() if row["ECE"] >= 0.05]
-    page.say(
-        f"ECE is {span((row['ECE'] for row in errors.values()), '.3f')}. Our aim was under 0.05, "
-        + (
-            f"and it is missed in {in_words(missed)}."
-            if missed
-            else "and every run meets it."
-        )
-    )
+    missed = [run.label for run, row in errors.items() if row["ECE"] >= 0.05]
+    reading = f"it is missed in {in_words(missed)}" if missed else "every run meets it"
+    ece = span((row["ECE"] for row in errors.values()), ".3f")
+    page.say(f"ECE is {ece}. Our aim was under 0.05, and {reading}.")
 
 # %% [markdown]
 # ## What does a reviewer gain?
@@ -332,24 +298,18 @@ if errors:
 # Suppose there is time to check only some of the answers, and we check those with the highest `p_wrong`.
 
 
-# %% tags=["hide-input"]
+# %%
 def precisions(board):
-    return {"at random": board.wrong.mean()} | {
-        f"worst {budget:.0%}": np.mean(
-            [
-                calibration.precision_at(board.wrong, p, budget)
-                for p in board.scores[OURS]
-            ]
-        )
-        for budget in (0.05, 0.1, 0.2, 0.5)
-    }
+    worst_first = np.argsort(-board.scores[Method.OURS], axis=1, kind="stable")
+    row = {"at random": board.wrong.mean()}
+    for budget in (0.05, 0.1, 0.2, 0.5):
+        checked = worst_first[:, : max(1, round(budget * len(board.wrong)))]
+        row[f"worst {budget:.0%}"] = board.wrong[checked].mean()
+    return row
 
 
-page.table(
-    "review",
-    page.each(precisions, counted),
-    "The share of the checked answers that are wrong.",
-)
+caption = "The share of the checked answers that are wrong."
+page.table("review", page.each(precisions, boards), caption)
 
 # %% [markdown]
 # ## Does it carry over to another dataset?
@@ -357,33 +317,29 @@ page.table(
 # Here the detector is fitted on one dataset, and tested on the same model's traces from another.
 
 # %% tags=["hide-input"]
-gaps = {"AUROC": [], "ECE": []}
-for model in page.models:
-    own = {
-        page.runs[k].dataset_title: b
-        for k, b in counted.items()
-        if page.runs[k].model_title == model
-    }
-    table = {}
-    for source in own if len(own) > 1 else []:
-        table[source] = {}
-        for target, board in own.items():
-            name = OURS if source == target else TRAINED_ON + source
-            table[source][target] = (
-                board.draws(name)[0] if name in board.scores else np.nan
-            )
-            if name != OURS and name in board.scores:
-                gaps["AUROC"].append(board.draws(name)[0] - board.draws(OURS)[0])
-                gaps["ECE"].append(
-                    calibration.calibration_error(board.wrong, board.scores[name][0])
+changes, transfer_errors = [], []
+for name, own in by_model(boards).items():
+    if len(own) < 2:
+        continue
+    titles = [run.dataset_title for run in own]
+    table = pd.DataFrame(np.nan, index=titles, columns=titles)
+    for target, board in own.items():
+        at_home = board.estimate(Method.OURS).value
+        table.loc[target.dataset_title, target.dataset_title] = at_home
+        for source in own:
+            if (key := rivals.trained_on(source)) in board.scores:
+                moved = board.estimate(key).value
+                table.loc[source.dataset_title, target.dataset_title] = moved
+                changes.append(moved - at_home)
+                transfer_errors.append(
+                    calibration_error(board.wrong, board.scores[key][0])
                 )
-    if table:
-        caption = f"AUROC for {model}, fitted on the row and tested on the column. The diagonal is out of fold."
-        page.table(f"transfer-{model}", table, caption)
-if gaps["AUROC"]:
+    caption = f"AUROC for {name}, fitted on the row and tested on the column. The diagonal is out of fold."
+    page.table(f"transfer-{name}", table, caption)
+if changes:
     page.say(
-        f"Moved to another dataset, the detector's AUROC changes by {np.mean(gaps['AUROC']):+.2f} on average, "
-        f"and its ECE averages {np.mean(gaps['ECE']):.2f}."
+        f"Moved to another dataset, the detector's AUROC changes by {np.mean(changes):+.2f} on average, "
+        f"and its ECE averages {np.mean(transfer_errors):.2f}."
     )
 else:
     page.say(

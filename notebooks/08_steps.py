@@ -15,52 +15,27 @@
 # The paper suggests that a model could go back to a step of low energy, and try again from there. That needs two things to be true:
 # we can find the step that went wrong, and starting again from it is a good use of tokens. This chapter tests both.
 
-# %% tags=["parameters", "hide-input"]
-# None: as the first chapter, or the command, was last given, or else the recorded runs.
-# The first chapter explains each.
-model = None
+# %% tags=["parameters"]
+model = None  # None: as the first chapter or the command was last asked
 datasets = None
-trace_file = None
-request_file = None
-n = None
-seed = None
-temperature = None
-top_p = None
-max_new_tokens = None
-retries = None
-prompt = None
-chat_template_args = None
-allow_truncation = None
-columns = None
-kind = None
-steps = None
-dtype = None
-device = None
-batch_size = None
-study = None
-jobs = None
-slurm = None
-out = None
-stored = None
-K = 7  # number of states
+energy = "energy"  # or another column of the steps, such as "energy_debiased"
 layers = None  # "FIRST:LAST", to sum energy over part of the depth
-folds = 5
-repeats = 3
+folds = 5  # of the cross-validation
 
 # %% tags=["hide-input"]
 from dataclasses import replace
 
-import pandas as pd
-
-from sare_utils.analysis.effect_sizes import mean_of
-from sare_utils.analysis.ranking import FEW, holm, summarise
+import sare_utils as sare
+from sare_utils.analysis.bootstrap import Bootstrap, clear, summarise
+from sare_utils.analysis.energies import with_energy
+from sare_utils.analysis.methods import Method
+from sare_utils.analysis.ranking import FEW
 from sare_utils.beyond import first_error, voting
-from sare_utils.beyond.first_error import PLACE
 from sare_utils.book import plots
-from sare_utils.book.chapter import Chapter, in_words
-from sare_utils.runs.sharing import recorded_steps
+from sare_utils.book.sentences import in_words
 
-page = Chapter("08_steps", globals(), compares=True)
+choices = sare.Choices(globals())
+page = sare.Page("08_steps", choices, quiet=True)
 
 # %% [markdown]
 # ## Which step?
@@ -73,51 +48,58 @@ page = Chapter("08_steps", globals(), compares=True)
 # and its mean hidden state at two depths. We fixed that design before looking at any result, and a question's steps always share a fold.
 
 # %% tags=["hide-input"]
-labelled = {k: r for k, r in page.runs.items() if len(first_error.labelled_steps(r))}
-tables = page.each(lambda run: first_error.step_table(run, page.analysis), labelled)
+analysis = choices.analysis
+labelled = {run: run for run in choices.runs if len(first_error.labelled_steps(run))}
+tables = page.each(lambda run: first_error.step_table(run, analysis), labelled)
 rankings = page.each(first_error.step_ranking, tables)
 source = "this book's runs"
 if not rankings:
-    reader, tables = recorded_steps()
+    source = "recorded measurements, with the out-of-fold scores recorded then"
+    tables = first_error.recorded_step_tables()
+    try:
+        tables = {run: with_energy(table, analysis) for run, table in tables.items()}
+    except sare.SareError:
+        source += (
+            ". They lack the energy that you chose, so this section uses the paper's"
+        )
     rankings = page.each(first_error.step_ranking, tables)
-    source = f"recorded measurements of {reader} as it read those solutions, with the out-of-fold scores recorded then"
 sizes = (
-    f"{label} ({ranking.wrong.sum()} wrong steps among {len(ranking.wrong):,})"
-    for label, ranking in rankings.items()
+    f"{run.label} ({ranking.wrong.sum()} wrong steps among {len(ranking.wrong):,})"
+    for run, ranking in rankings.items()
 )
 page.say(f"*Computed from {source}: {in_words(sizes)}.*")
 
 aurocs = {
-    label: {name: ranking.estimate(name) for name in ranking.scores}
-    for label, ranking in rankings.items()
+    run: {method: ranking.estimate(method) for method in ranking.scores}
+    for run, ranking in rankings.items()
 }
 page.figure(
     "first_wrong_step",
-    plots.intervals,
-    aurocs,
-    "AUROC for the first wrong step, with 95% intervals. The first six scores need no labels. The dashed line is chance.",
-    label="AUROC",
-    null=0.5,
+    plots.interval_panels(plots.by_dataset(aurocs), label="AUROC", null=0.5),
+    "AUROC for the first wrong step, with 95% intervals. The scores above “Length and position” need no labels. "
+    "The dashed line is chance.",
 )
-page.save("first_wrong_step", pd.DataFrame(aurocs), "AUROC for the first wrong step.")
+page.save("first_wrong_step", aurocs, "AUROC for the first wrong step.")
 
 # %% [markdown]
 # We aimed for an AUROC of 0.82, and to beat length and position together.
 
 # %% tags=["hide-input"]
 lines = []
-for label, ranking in rankings.items():
-    ours, lead = ranking.estimate("Ours"), ranking.difference("Ours", PLACE)
-    low, added = (
-        aurocs[label]["Low energy"],
-        ranking.difference("Ours, with geometry", "Ours"),
-    )
-    side = "more" if low.high < 0.5 else "less" if low.low > 0.5 else "no different"
+for run, ranking in rankings.items():
+    ours, low = aurocs[run][Method.OURS], aurocs[run][Method.LOW_ENERGY]
+    lead = ranking.difference(Method.OURS, Method.PLACE)
+    added = ranking.difference(Method.OURS_AND_GEOMETRY, Method.OURS)
+    if low.high < 0.5:
+        reading = "a wrong step has more energy than a right one"
+    elif low.low > 0.5:
+        reading = "a wrong step has less energy than a right one"
+    else:
+        reading = "wrong and right steps do not clearly differ"
     lines.append(
-        f"- On **{label}** ours reaches {ours.text(3)}, which {'meets' if ours.value >= 0.82 else 'misses'} the aim. "
-        f"Its lead over length and position is {lead.text(3)}, which is {'' if lead.low > 0 else 'not '}clear. "
-        f"Low energy scores {low}: a wrong step has {side} energy than a right one. "
-        f"Adding geometry to ours changes it by {added.text(3)}."
+        f"- With **{run.label}**, ours reaches {ours.text(3)}, which {'meets' if ours.value >= 0.82 else 'misses'} the aim. "
+        f"Its lead over length and position is {lead.text(3)}, which is {'clear' if lead.low > 0 else 'not clear'}. "
+        f"Low energy scores {low}: {reading}. Adding geometry to ours changes it by {added.text(3)}."
     )
 page.say("\n".join(lines))
 
@@ -126,7 +108,7 @@ page.say("\n".join(lines))
 # before it are right. How often is that the step that people marked?
 
 
-# %% tags=["hide-input"]
+# %%
 def hit_rates(table):
     flawed = table[table.groupby("id")["wrong"].transform("any")]
     marked = flawed[flawed["wrong"]].set_index("id")
@@ -135,15 +117,16 @@ def hit_rates(table):
         "a random step": 1 / flawed.groupby("id").size()[marked.index],
         "the lowest energy": lowest[marked.index] == marked["step"],
     }
-    for name, score in (("by length and position", PLACE), ("our suspect", "Ours")):
-        suspects = first_error.suspect_steps(flawed, flawed[score].to_numpy())
+    detectors = {"by length and position": Method.PLACE, "our suspect": Method.OURS}
+    for name, method in detectors.items():
+        suspects = first_error.suspect_steps(flawed, flawed[method].to_numpy())
         hits[name] = suspects[marked.index] == marked["step"]
-    return {name: summarise(mean_of(marked, hit)) for name, hit in hits.items()}
+    return {name: summarise(Bootstrap(marked).mean(hit)) for name, hit in hits.items()}
 
 
 page.table(
     "suspects",
-    page.each(hit_rates, {label: tables[label] for label in rankings}),
+    page.each(hit_rates, {run: tables[run] for run in rankings}),
     "Among flawed solutions, the share in which each rule picks the first wrong step, with 95% intervals.",
 )
 
@@ -151,7 +134,7 @@ page.table(
 # The viewer frames the suspect. Here is a model's own wrong answer, the first in its run with four steps or more. No person labelled it, so judge the mark for yourself.
 
 # %% tags=["hide-input"]
-run, suspects = page.studied("suspects")
+run, suspects = choices.studied("suspects")
 traces = run.traces.merge(suspects, on="id")
 wrong = traces[traces["parsed"] & ~traces["correct"]]
 for trace_id in wrong["id"][wrong["n_steps"] >= 4][:1]:
@@ -169,22 +152,29 @@ for trace_id in wrong["id"][wrong["n_steps"] >= 4][:1]:
 # Neither detector saw these questions in training.
 
 # %% tags=["hide-input"]
-run, draws = page.studied("resampling")
+run, draws = choices.studied("resampling")
 outcomes = voting.outcomes(draws)
-right = {name: mean_of(rows, rows["right"]) for name, rows in outcomes.items()}
+right = {name: Bootstrap(rows).mean(rows["right"]) for name, rows in outcomes.items()}
 page.say(
     f"*Computed from {'a recorded' if run.is_recorded else 'your own'} experiment with {run.label}: "
     f"{len(outcomes[voting.ONE])} questions, and {(draws['draw'] > 0).sum():,} further answers.*"
 )
 gains = {name: summarise(right[name] - right[voting.ONE]) for name in right}
 del gains[voting.ONE]
+from_lowest, from_random, from_suspect = map(
+    voting.again, [voting.FROM_LOWEST, voting.FROM_RANDOM, voting.FROM_SUSPECT]
+)
+ours = Method.OURS.colour
+colours = {from_lowest: plots.GREEN, from_suspect: ours, voting.WEIGHTED: ours}
 page.figure(
     "resampling",
-    plots.intervals,
-    {run.label: gains},
+    plots.interval_panels(
+        {run.label: {run.label: gains}},
+        label="change in accuracy",
+        null=0,
+        colours=colours,
+    ),
     "Each strategy's change in accuracy from one sample, with paired 95% intervals.",
-    label="change in accuracy",
-    null=0,
 )
 page.table(
     "resampling",
@@ -202,23 +192,26 @@ page.table(
 )
 
 # %% tags=["hide-input"]
-low, chance, suspect = (name for name in right if name.startswith("Again"))
 questions = {
-    "Does the lowest-energy step beat a random one?": (low, chance),
-    "Does our suspect step beat a random one?": (suspect, chance),
-    "Does the lowest-energy step beat starting afresh?": (low, voting.MAJORITY),
-    "Does our suspect step beat starting afresh?": (suspect, voting.MAJORITY),
+    "Does the lowest-energy step beat a random one?": (from_lowest, from_random),
+    "Does our suspect step beat a random one?": (from_suspect, from_random),
+    "Does the lowest-energy step beat starting afresh?": (from_lowest, voting.MAJORITY),
+    "Does our suspect step beat starting afresh?": (from_suspect, voting.MAJORITY),
     "Does `p_wrong` improve the vote?": (voting.WEIGHTED, voting.MAJORITY),
 }
-gaps = [summarise(right[one] - right[other]) for one, other in questions.values()]
+gaps = {
+    question: summarise(right[one] - right[other])
+    for question, (one, other) in questions.items()
+}
 lines = []
-for question, gap, p in zip(
-    questions, gaps, holm([gap.p for gap in gaps]), strict=True
-):
-    word = (
-        "We cannot tell" if p >= 0.05 else "Yes" if gap.value > 0 else "No, it is worse"
-    )
-    lines.append(f"- {question} **{word}.** The difference is {gap.text(3)}.")
+for question, gap in gaps.items():
+    if question not in clear(gaps):
+        answer = "We cannot tell"
+    elif gap.value > 0:
+        answer = "Yes"
+    else:
+        answer = "No, it is worse"
+    lines.append(f"- {question} **{answer}.** The difference is {gap.text(3)}.")
 page.say("\n".join(lines))
 if (solved := outcomes[voting.ONE]["right"].sum()) < FEW:
     page.say(

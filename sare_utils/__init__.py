@@ -16,16 +16,20 @@ _EXPORTS = {
     "model.loading": ["load_model"],
     "model.generation": ["generate"],
     "model.measurement": ["measure"],
+    "analysis.energies": ["measured_steps"],
     "analysis.states": ["find_states", "transition_matrix", "energy_velocities"],
     "analysis.features": ["trace_features"],
     "analysis.detection": ["Cases", "detect"],
     "analysis.paper_protocol": ["as_published"],
+    "analysis.verdicts": ["verdicts"],
     "beyond.detector": ["Detector", "fit_detector", "load_detector"],
     "inputs.traces": ["load_traces"],
     "runs.ensure": ["ensure_run", "ensure_runs", "score"],
     "runs.rereading": ["add_energies"],
     "beyond.resampling": ["resample"],
     "book.viewer": ["view"],
+    "book.choices": ["Choices"],
+    "book.page": ["Page"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = list(_MODULE_OF)

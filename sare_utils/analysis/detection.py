@@ -1,46 +1,61 @@
 """Predict wrong answers from a trace's features, under cross-validation."""
 
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
+from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from sare_utils.analysis.features import energy_features, state_features
-from sare_utils.analysis.options import Analysis
+from sare_utils.analysis.energies import with_energy
+from sare_utils.analysis.features import (
+    ENERGY_FEATURES,
+    STATE_FEATURES,
+    energy_features,
+    feature_table,
+    state_features,
+)
+from sare_utils.analysis.methods import Method
+from sare_utils.analysis.options import Analysis, FeatureFunction
 from sare_utils.analysis.ranking import Ranking, require_both_classes
 from sare_utils.analysis.states import fit_states, spectra_of
-from sare_utils.errors import CannotCompute
+from sare_utils.errors import CannotCompute, SareError
+from sare_utils.store.comparing import with_verdict_columns
 
 # Each baseline's column, and the sign that makes higher mean wrong.
 BASELINES = {
-    "Token count": ("n_tokens", 1),
-    "Log-probability": ("mean_logprob", -1),
-    "Entropy": ("neg_entropy", -1),
-    "Perplexity": ("neg_perplexity", -1),
-    "Self-certainty": ("self_certainty", -1),
+    Method.TOKEN_COUNT: ("n_tokens", 1),
+    Method.LOG_PROBABILITY: ("mean_logprob", -1),
+    Method.ENTROPY: ("neg_entropy", -1),
+    Method.PERPLEXITY: ("neg_perplexity", -1),
+    Method.SELF_CERTAINTY: ("self_certainty", -1),
 }
-CONFIDENCES = [name for name, (_, sign) in BASELINES.items() if sign < 0]
-DUMMY = "Flag everything"
 Splits = list[tuple[np.ndarray, np.ndarray]]
 
 
 class Fold(NamedTuple):
+    """One split of the cases. `train` and `test` are row numbers."""
+
     repeat: int
     train: np.ndarray
     test: np.ndarray
-    state_features: np.ndarray  # of every trace, from states fitted for this fold
+    features: pd.DataFrame  # of every trace, with states that were fitted for this fold
 
 
 class Cases:
-    """The traces that a detector is judged on, and their steps.
+    """The `traces` that a detector is judged on, and their `steps`, with the energy that `analysis` chooses.
 
+    `grader` is the column that says whether an answer is right. With None, every measured trace is in.
     A trace with no final answer is wrong by rule and often the longest, so it is left out unless
-    `every_trace` is set. So is one with no measured step. With no `grader`, every measured trace is in.
+    `every_trace` is set. So is one with no measured step.
+
+    `wrong` has a flag for each trace that is in, and `groups` has its question.
     """
 
     def __init__(
@@ -49,42 +64,135 @@ class Cases:
         steps: pd.DataFrame,
         grader: str | None = "correct",
         every_trace: bool = False,
+        *,
+        analysis: Analysis | None = None,
     ) -> None:
+        self._given = traces, steps, grader, every_trace
+        self.analysis = analysis or Analysis()
+        traces, steps = with_verdict_columns(traces), with_energy(steps, self.analysis)
         steps = steps[steps["energy"].notna()]
         usable = traces["mean_logprob"].notna() & (every_trace | traces["id"].isin(steps["id"]))
         if grader:
-            usable &= traces[grader].notna() & (every_trace | traces.get("parsed", True))
+            usable &= traces[grader].notna() & (every_trace | traces["parsed"])
         self.traces = traces[usable].reset_index(drop=True)
-        self.steps = self.traces[["id"]].merge(steps.sort_values("step"), on="id")
         self.wrong = ~self.traces[grader].to_numpy(bool) if grader else np.empty(0, bool)
-        self.groups = self.traces.get("problem_id", self.traces["id"]).to_numpy()
-        self._owner = pd.Index(self.traces["id"]).get_indexer(self.steps["id"])
+        self.groups = self.traces["problem_id"].to_numpy()
+
+        # The steps keep their index, so that a column of the given table still lines up with them.
+        owner = pd.Index(self.traces["id"]).get_indexer(steps["id"])
+        order = np.lexsort([steps["step"].to_numpy(), owner])
+        order = order[owner[order] >= 0]
+        self.steps, self._owner = steps.iloc[order], owner[order]
+        self._spans = list(pairwise(np.searchsorted(self._owner, np.arange(len(self.traces) + 1)).tolist()))
         self._spectra = spectra_of(self.steps)
+        self._energy_features: np.ndarray | None = None
+        self._features_by_path: dict[tuple[int, bytes], Mapping[str, float]] = {}
+
+    def under(self, analysis: Analysis) -> "Cases":
+        """The same traces and steps, by another `analysis`."""
+        return self if analysis is self.analysis else Cases(*self._given, analysis=analysis)
 
     def by_trace(self, values: np.ndarray) -> list[np.ndarray]:
-        edges = np.searchsorted(self._owner, np.arange(len(self.traces) + 1)).tolist()
-        return [values[start:end] for start, end in pairwise(edges)]
+        """`values`, which has a row for each step, split by trace."""
+        return [values[start:end] for start, end in self._spans]
+
+    def states(self, fit_on: np.ndarray | None = None) -> np.ndarray:
+        """Each step's reasoning state, with the clusterer fitted on the traces `fit_on`, or on all."""
+        seen = slice(None) if fit_on is None else np.isin(self._owner, fit_on)
+        positions, analysis = self.steps["step"].to_numpy(int), self.analysis
+        states = fit_states(self._spectra[seen], positions[seen], analysis.K, analysis.clusterer)
+        return states.assign(self._spectra)
+
+    def features(self, states: np.ndarray) -> pd.DataFrame:
+        """A row of features for each trace, given its steps' `states`. A trace with no steps has zeros."""
+        if self.analysis.features is not None:
+            return self._own_features(self.analysis.features, states)
+        if self._energy_features is None:
+            self._energy_features = self.energy_features()
+        of_states = [state_features(tuple(path.tolist())) for path in self.by_trace(states)]
+        values = np.column_stack([self._energy_features, of_states])
+        return pd.DataFrame(values, columns=[*ENERGY_FEATURES, *STATE_FEATURES])
+
+    def _own_features(self, features: FeatureFunction, states: np.ndarray) -> pd.DataFrame:
+        steps, ids = self.steps.assign(state=states), self.traces["id"].tolist()
+        rows = {}
+        for trace, (start, end) in enumerate(self._spans):
+            if start < end:
+                # Most folds give a trace the same states, and a call on a table is slow.
+                key = trace, states[start:end].tobytes()
+                if key not in self._features_by_path:
+                    self._features_by_path[key] = features(steps.iloc[start:end])
+                rows[ids[trace]] = self._features_by_path[key]
+        return feature_table(rows).reindex(ids, fill_value=0).reset_index(drop=True)
 
     def energy_features(self, energy: pd.Series | None = None) -> np.ndarray:
-        """From the steps' energies, or from another value for each step."""
-        values = (self.steps["energy"] if energy is None else energy).to_numpy(float)
-        return np.array([energy_features(own[~np.isnan(own)]) for own in self.by_trace(values)])
+        """The paper's seven features of each trace's energies, or of another value for each step.
 
-    def state_features(self, k: int, fit_on: np.ndarray | None = None) -> np.ndarray:
-        """With the states fitted on the steps of the traces `fit_on`, or of all."""
-        seen = slice(None) if fit_on is None else np.isin(self._owner, fit_on)
-        states = fit_states(self._spectra[seen], self.steps["step"].to_numpy(int)[seen], k)
-        paths = self.by_trace(states.assign(self._spectra))
-        return np.array([state_features(tuple(path.tolist())) for path in paths])
+        That `energy` is a column of the steps that were given, or of `steps`, and is matched by its index.
+        """
+        if energy is None:
+            energy = self.steps["energy"]
+        elif not (isinstance(energy, pd.Series) and energy.index.is_unique):
+            raise SareError("energy must be a column of the steps, with an index that tells them apart.")
+        elif not self.steps.index.isin(energy.index).all():
+            raise SareError("energy lacks some of the steps. It must have the index of the steps' table.")
+        else:
+            energy = energy.loc[self.steps.index]
+        return np.array(
+            [energy_features(own[~np.isnan(own)]) for own in self.by_trace(energy.to_numpy(float))]
+        )
 
-    def baselines(self) -> dict[str, np.ndarray]:
+    def baselines(self) -> dict[Method, np.ndarray]:
+        """The paper's five baselines, each turned so that higher means wrong."""
         return {
             name: sign * self.traces[column].to_numpy(float) for name, (column, sign) in BASELINES.items()
         }
 
+    def folds(self, pooled_states: bool = False) -> list[Fold]:
+        """Repeated stratified folds. States come from a fold's training traces, or all if `pooled_states`."""
+        splits = [
+            (repeat, train, test)
+            for repeat in range(self.analysis.repeats)
+            for train, test in stratified_splits(self.wrong, self.groups, self.analysis.folds, seed=repeat)
+        ]
+        if pooled_states:
+            features = self.features(self.states())
+            return [Fold(repeat, train, test, features) for repeat, train, test in splits]
+        return [
+            Fold(repeat, train, test, self.features(self.states(train))) for repeat, train, test in splits
+        ]
+
+    def chances(self, inputs: np.ndarray, train: np.ndarray) -> np.ndarray:
+        """Every trace's chance of being wrong, by a classifier of its `inputs` that saw only rows `train`."""
+        require_both_classes(self.wrong[train], 1)
+        own = self.analysis.classifier
+        classifier = papers_classifier() if own is None else clone(own)
+        return classifier.fit(inputs[train], self.wrong[train]).predict_proba(inputs)[:, 1]
+
+    def out_of_fold(
+        self, folds: list[Fold], *extra: ArrayLike, keep: Sequence[str] | None = None
+    ) -> np.ndarray:
+        """(repeats, traces) chances of being wrong, each from a classifier that never saw the trace.
+
+        It sees the features of the `folds`, or just those named in `keep`, and any `extra` columns.
+        """
+        scores = np.empty((folds[-1].repeat + 1, len(self.wrong)))
+        for fold in folds:
+            features = fold.features if keep is None else fold.features[list(keep)]
+            inputs = np.column_stack([features, *extra])
+            scores[fold.repeat, fold.test] = self.chances(inputs, fold.train)[fold.test]
+        return scores
+
+
+def papers_classifier() -> Pipeline:
+    return make_pipeline(StandardScaler(), LogisticRegression(solver="newton-cholesky"))
+
 
 def stratified_splits(wrong: np.ndarray, groups: np.ndarray, folds: int, seed: int = 0) -> Splits:
-    """Training and test rows, with a question's traces kept together."""
+    """Training and test rows for so many `folds`, each with about the same share of `wrong` answers.
+
+    Traces with the same value in `groups`, such as their question, stay together. `seed` decides the rest.
+    """
     require_both_classes(wrong, max(folds, 3))
     if (questions := len(set(groups))) < folds:
         raise CannotCompute(f"{folds} folds need as many questions, and there are {questions}")
@@ -94,68 +202,38 @@ def stratified_splits(wrong: np.ndarray, groups: np.ndarray, folds: int, seed: i
     return [(train, test) for train, test in splits if len(test)]
 
 
-def make_folds(cases: Cases, analysis: Analysis, pooled_states: bool = False) -> list[Fold]:
-    """Repeated stratified folds, each with the state features that its training traces give."""
-    splits = [
-        (repeat, *split)
-        for repeat in range(analysis.repeats)
-        for split in stratified_splits(cases.wrong, cases.groups, analysis.folds, repeat)
-    ]
-    pooled = cases.state_features(analysis.K) if pooled_states else None
-    return [
-        Fold(repeat, train, test, cases.state_features(analysis.K, train) if pooled is None else pooled)
-        for repeat, train, test in splits
-    ]
+def detect(
+    cases: Cases,
+    analysis: Analysis | None = None,
+    controls: bool = True,
+    *,
+    features: FeatureFunction | None = None,
+    clusterer: Any = None,
+) -> Ranking:
+    """How well SARE's detectors and the baselines find the wrong answers among `cases`, out of fold.
 
-
-def fit_logistic(features: np.ndarray, wrong: np.ndarray) -> Pipeline:
-    require_both_classes(wrong, 1)
-    return make_pipeline(StandardScaler(), LogisticRegression(solver="newton-cholesky")).fit(features, wrong)
-
-
-def fit_and_score(features: np.ndarray, wrong: np.ndarray, train: np.ndarray) -> np.ndarray:
-    """Every trace's chance of being wrong, by an L2 logistic regression that sees only `train`."""
-    return fit_logistic(features[train], wrong[train]).predict_proba(features)[:, 1]
-
-
-def out_of_fold(
-    wrong: np.ndarray, folds: list[Fold], *features: np.ndarray, states: bool = True
-) -> np.ndarray:
-    """(repeats, traces) scores, each from a detector that never saw the trace."""
-    scores = np.empty((folds[-1].repeat + 1, len(wrong)))
-    for fold in folds:
-        columns = np.column_stack([*features, *[fold.state_features] * states])
-        scores[fold.repeat, fold.test] = fit_and_score(columns, wrong, fold.train)[fold.test]
-    return scores
-
-
-def detect(cases: Cases, analysis: Analysis | None = None, controls: bool = True) -> Ranking:
-    """SARE's detectors and the baselines, under cross-validation.
-
-    `controls` adds the baselines together, with and without SARE, a shuffled control and the dummy.
+    `analysis` is by default the one that the cases were made with. `features` and `clusterer` replace its
+    own. `controls` adds the baselines together, with and without SARE, SARE on shuffled traces, and a
+    score that flags everything.
     """
-    folds, wrong = make_folds(cases, analysis or Analysis()), cases.wrong
-    energy, baselines = cases.energy_features(), cases.baselines()
+    cases = cases.under((analysis or cases.analysis).using(features=features, clusterer=clusterer))
+    folds, baselines = cases.folds(), cases.baselines()
     scores = {
-        "SARE + count": out_of_fold(wrong, folds, energy, baselines["Token count"]),
-        "SARE": out_of_fold(wrong, folds, energy),
+        Method.SARE_AND_COUNT: cases.out_of_fold(folds, baselines[Method.TOKEN_COUNT]),
+        Method.SARE: cases.out_of_fold(folds),
         **baselines,
     }
     if controls:
         scores |= {
-            "All baselines": out_of_fold(wrong, folds, *baselines.values(), states=False),
-            "All baselines + SARE": out_of_fold(wrong, folds, energy, *baselines.values()),
-            "SARE, shuffled traces": _on_shuffled_traces(wrong, folds, energy),
-            DUMMY: np.ones(len(wrong)),
+            Method.BASELINES: cases.out_of_fold(folds, *baselines.values(), keep=[]),
+            Method.BASELINES_AND_SARE: cases.out_of_fold(folds, *baselines.values()),
+            Method.SHUFFLED: cases.out_of_fold([_shuffled(fold) for fold in folds]),
+            Method.FLAG_EVERYTHING: np.ones(len(cases.wrong)),
         }
-    return Ranking(wrong, scores, cases.groups)
+    return Ranking(cases.wrong, scores, cases.groups)
 
 
-def _on_shuffled_traces(wrong: np.ndarray, folds: list[Fold], energy: np.ndarray) -> np.ndarray:
-    """SARE's detector when each label is given another trace's features: what no signal looks like."""
-    orders = [np.random.default_rng(fold.repeat).permutation(len(wrong)) for fold in folds]
-    mixed = [
-        fold._replace(state_features=np.column_stack([energy, fold.state_features])[order])
-        for fold, order in zip(folds, orders, strict=True)
-    ]
-    return out_of_fold(wrong, mixed)
+def _shuffled(fold: Fold) -> Fold:
+    """Each label is given another trace's features, which shows what no signal looks like."""
+    order = np.random.default_rng(fold.repeat).permutation(len(fold.features))
+    return fold._replace(features=fold.features.iloc[order])

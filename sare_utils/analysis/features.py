@@ -1,7 +1,7 @@
 """The 12 numbers that describe a trace (the paper's 5.3)."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from math import log
@@ -10,10 +10,17 @@ from statistics import median
 import numpy as np
 import pandas as pd
 
+from sare_utils.analysis.options import FeatureFunction
+from sare_utils.errors import SareError
+
 ENERGY_FEATURES = ("mean", "median", "std", "range", "volatility", "peaks", "valleys")
 STATE_FEATURES = (
-    "cluster_entropy", "state_revisits", "unique_transitions", "transition_diversity", "top_state_ratio",
-)  # fmt: skip
+    "cluster_entropy",
+    "state_revisits",
+    "unique_transitions",
+    "transition_diversity",
+    "top_state_ratio",
+)
 
 
 def energy_features(energies: Sequence[float] | np.ndarray) -> list[float]:
@@ -40,10 +47,34 @@ def state_features(states: tuple[int, ...]) -> tuple[float, ...]:
     return entropy, steps - len(shares), moves, moves / max(steps - 1, 1), max(shares)
 
 
-def trace_features(steps: pd.DataFrame) -> pd.DataFrame:
-    """All 12 for each trace, by id, from steps with `energy` and `state`."""
-    rows = {
-        trace: [*energy_features(own["energy"].to_numpy()), *state_features(tuple(own["state"]))]
-        for trace, own in steps.sort_values("step", kind="stable").groupby("id", sort=False)
-    }
-    return pd.DataFrame.from_dict(rows, orient="index", columns=[*ENERGY_FEATURES, *STATE_FEATURES])
+def paper_features(steps: pd.DataFrame) -> dict[str, float]:
+    """The paper's 12 features of one trace, from its `steps` in order, with their `energy` and `state`."""
+    values = [*energy_features(steps["energy"].to_numpy()), *state_features(tuple(steps["state"]))]
+    return dict(zip([*ENERGY_FEATURES, *STATE_FEATURES], values, strict=True))
+
+
+def trace_features(steps: pd.DataFrame, features: FeatureFunction | None = None) -> pd.DataFrame:
+    """A row of features for each trace, by id, from `steps` that have an `energy` and a `state`.
+
+    `features` is a function from one trace's steps to a dict of numbers. By default it is the paper's 12.
+    """
+    by_trace = steps.sort_values("step", kind="stable").groupby("id", sort=False)
+    return feature_table({trace: (features or paper_features)(own) for trace, own in by_trace})
+
+
+def feature_table(rows: Mapping[object, Mapping[str, float]]) -> pd.DataFrame:
+    """What a feature function gave for each trace, by id, as a table of finite numbers."""
+    for row in rows.values():
+        if not isinstance(row, Mapping | pd.Series) or len(row) == 0:
+            raise SareError(f"features must return a dict of numbers, and returned {row!r}.")
+    try:
+        table = pd.DataFrame(list(rows.values()), index=list(rows)).astype(float)
+    except (TypeError, ValueError) as error:
+        raise SareError(f"features must return one number under each name: {error}") from error
+    for name, column in table.items():
+        if len(undefined := column.index[~np.isfinite(column)]):
+            raise SareError(
+                f"The feature {name} is missing or not finite for trace {undefined[0]}. "
+                "It needs a value for every trace, also for one of a single step."
+            )
+    return table

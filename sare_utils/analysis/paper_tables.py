@@ -2,22 +2,23 @@
 
 import pandas as pd
 
+from sare_utils.analysis.methods import Method
 from sare_utils.locations import SOURCES
 
 _METHODS = {
-    "SARE": "SARE + count",
-    "SARE (no token count)": "SARE",
-    "Token": "Token count",
-    "LogProb": "Log-probability",
-    "NegEnt": "Entropy",
-    "NegPerp": "Perplexity",
-    "SelfCert": "Self-certainty",
+    "SARE": Method.SARE_AND_COUNT,
+    "SARE (no token count)": Method.SARE,
+    "Token": Method.TOKEN_COUNT,
+    "LogProb": Method.LOG_PROBABILITY,
+    "NegEnt": Method.ENTROPY,
+    "NegPerp": Method.PERPLEXITY,
+    "SelfCert": Method.SELF_CERTAINTY,
 }
 
 
 # The ranges of energy in Finding 3, and the dataset that each of Figures 1-3 shows.
 ENERGY_RANGES = {"LLaMA-3.2-3B": (2.0, 7.0), "Gemma-3-4B": (10.0, 27.5), "Phi-4-mini": (6.0, 18.0)}
-FIGURE_OF = {"GSM8K": 1, "HotpotQA": 2, "StrategyQA": 3}
+FIGURE_OF = {"gsm8k": 1, "hotpotqa": 2, "strategyqa": 3}
 
 
 def accuracy() -> pd.DataFrame:
@@ -26,7 +27,7 @@ def accuracy() -> pd.DataFrame:
 
 
 def scores(*tables: int) -> pd.DataFrame:
-    """Some of Tables 1-3 and 5-10, by model and dataset, under this book's names for the methods."""
+    """The `tables` with these numbers, of 1-3 and 5-10, by model and dataset. A column is a `Method`."""
     printed = pd.read_csv(SOURCES / "data" / "paper_scores.csv")
     wide = printed[printed["table"].isin(tables)].pivot(
         index=["model", "dataset"], columns="method", values="value"
@@ -35,22 +36,27 @@ def scores(*tables: int) -> pd.DataFrame:
 
 
 def error_rates() -> pd.Series:
+    """The share of wrong answers in Table 4, by model and dataset."""
     return 1 - accuracy()["percent_correct"] / 100
 
 
 def with_dummy(*tables: int) -> pd.DataFrame:
-    """`scores`, and what flagging every answer gets: an F1 of 2e / (1 + e), or an AUPRC of e."""
+    """`scores` of these `tables`, and what flagging every answer gets: F1 2e / (1 + e), or AUPRC e."""
     e = error_rates()
-    return scores(*tables).assign(**{"Flag everything": e if min(tables) >= 8 else 2 * e / (1 + e)})
+    is_auprc = min(tables) >= 8
+    table = scores(*tables)
+    table[Method.FLAG_EVERYTHING] = e if is_auprc else 2 * e / (1 + e)
+    return table
 
 
 def observations() -> dict[str, str]:
-    """What the printed tables show by themselves."""
+    """What the printed tables show by themselves: a sentence for each topic."""
     f1, auprc = with_dummy(1, 2, 3), with_dummy(8, 9, 10)
-    lead = f1["SARE + count"] - f1["Flag everything"]
-    gain = f1["SARE + count"] - scores(5, 6, 7)["SARE"]
-    nonzero = auprc[auprc["Log-probability"] > 0]
-    above = (auprc["SARE + count"] > auprc["Flag everything"]).sum()
+    lead = f1[Method.SARE_AND_COUNT] - f1[Method.FLAG_EVERYTHING]
+    gain = f1[Method.SARE_AND_COUNT] - scores(5, 6, 7)[Method.SARE]
+    nonzero = auprc[auprc[Method.LOG_PROBABILITY] > 0]
+    above = (auprc[Method.SARE_AND_COUNT] > auprc[Method.FLAG_EVERYTHING]).sum()
+    below = (nonzero[Method.LOG_PROBABILITY] < nonzero[Method.FLAG_EVERYTHING]).sum()
     return {
         "dummy": f"SARE's F1 is within 0.02 of flagging every answer in {(lead.abs() <= 0.02).sum()} of "
         f"{len(lead)} cells. Its largest lead is {lead.max():.3f}, for {' on '.join(lead.idxmax())}.",
@@ -61,6 +67,6 @@ def observations() -> dict[str, str]:
         "zeros": f"Log-probability's AUPRC is printed as 0.000 in {len(auprc) - len(nonzero)} cells, all on "
         "StrategyQA. No ranking has an AUPRC of zero when wrong answers exist.",
         "sign": f"Outside StrategyQA, log-probability's AUPRC is below chance in "
-        f"{(nonzero['Log-probability'] < nonzero['Flag everything']).sum()} of {len(nonzero)} cells. "
+        f"{below} of {len(nonzero)} cells. "
         "A useful confidence would give that if its sign were not reversed to mean *wrong*.",
     }

@@ -1,47 +1,91 @@
 """Reasoning states (the paper's 3.2), and how traces move through them (3.3)."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import rel_entr
-from scipy.stats import random_table
-from scipy.stats.contingency import crosstab, expected_freq
+from sklearn.base import clone
 from sklearn.cluster import KMeans
 
 from sare_utils.errors import CannotCompute
 
+SEED = 42
+
 
 class States(NamedTuple):
-    centres: np.ndarray  # (K, 64): state 1 first
+    """A fitted clusterer, and its clusters in the order of the states."""
+
+    clusterer: Any
+    order: list[int]
 
     def assign(self, spectra: np.ndarray) -> np.ndarray:
-        """Each spectrum's nearest state, from 1."""
-        return ((self.centres**2).sum(1) - 2 * spectra @ self.centres.T).argmin(1) + 1
+        """Each spectrum's state, from 1. A cluster that held no training step comes after the rest."""
+        clusters = self.clusterer.predict(_for(self.clusterer, spectra))
+        place = pd.Index(self.order).get_indexer(clusters)
+        return np.where(place < 0, len(self.order), place) + 1
 
 
-def spectra_of(steps: pd.DataFrame) -> np.ndarray:
-    return np.array(steps["spectrum"].tolist(), dtype=float).reshape(len(steps), -1 if len(steps) else 0)
+def spectra_of(steps: pd.DataFrame, clusterer: Any = None) -> np.ndarray:
+    """The `spectrum` column of some `steps` as a (steps, 64) array, in a precision that suits `clusterer`."""
+    if steps.empty:
+        return np.empty((0, 0))
+    return _for(clusterer, np.array(steps["spectrum"].tolist(), dtype=float))
 
 
-def fit_states(spectra: np.ndarray, positions: np.ndarray, k: int = 7) -> States:
-    """K-Means as in A.1. States are numbered by their most frequent position, ties by the mean."""
-    if (distinct := len(np.unique(spectra.sum(1)))) < k:
-        raise CannotCompute(f"{k} states need {k} different steps, and there are {distinct}")
-    means = KMeans(k, n_init=10, random_state=42).fit(spectra.astype(np.float32))  # as they are stored
-    held = [positions[means.labels_ == cluster] for cluster in range(k)]
-    order = sorted(range(k), key=lambda c: (np.bincount(held[c]).argmax(), held[c].mean()))
-    return States(means.cluster_centers_[order].astype(float))
+def _for(clusterer: Any, spectra: np.ndarray) -> np.ndarray:
+    """K-Means is quicker on float32, as spectra are stored. A covariance matrix needs float64."""
+    return spectra.astype(np.float32) if isinstance(clusterer, KMeans) else spectra
 
 
-def find_states(steps: pd.DataFrame, k: int = 7) -> pd.DataFrame:
-    """The steps with a `state` column, from one clustering of them all."""
+def papers_clusterer(k: int) -> KMeans:
+    return KMeans(k, n_init=10, random_state=SEED)
+
+
+def fit_states(spectra: np.ndarray, positions: np.ndarray, k: int = 7, clusterer: Any = None) -> States:
+    """Cluster the steps' `spectra` with a copy of `clusterer`, or else into `k` by K-Means as in A.1.
+
+    States are numbered by the most frequent of their steps' `positions`, and ties by the mean.
+    """
+    model = papers_clusterer(k) if clusterer is None else _seeded(clusterer)
+    needed = getattr(model, "n_clusters", None) or getattr(model, "n_components", 1)
+    if (distinct := len(np.unique(spectra.sum(1)))) < needed:
+        raise CannotCompute(f"{needed} states need {needed} different steps, and there are {distinct}")
+    spectra = _for(model, spectra)
+    try:
+        model.fit(spectra)
+    except ValueError as error:
+        raise CannotCompute(f"{type(model).__name__} could not be fitted ({error})") from error
+    clusters = model.predict(spectra)
+
+    def usual_position(cluster: int) -> tuple[int, float]:
+        own = positions[clusters == cluster]
+        return int(np.bincount(own).argmax()), own.mean()
+
+    return States(model, sorted(np.unique(clusters).tolist(), key=usual_position))
+
+
+def _seeded(clusterer: Any) -> Any:
+    """An unseeded one would give a chapter other states each time it runs."""
+    model = clone(clusterer, safe=False)
+    if hasattr(model, "get_params"):
+        unset = [name for name, value in model.get_params().items() if value is None]
+        model.set_params(**{name: SEED for name in unset if name.endswith("random_state")})
+    return model
+
+
+def find_states(steps: pd.DataFrame, k: int = 7, clusterer: Any = None) -> pd.DataFrame:
+    """The `steps` with a `state` column, from one clustering of all their spectra.
+
+    `clusterer` is a scikit-learn estimator with `fit` and `predict`. By default it is K-Means, with `k`
+    clusters. States are numbered from 1, by the position in a trace at which they most often occur.
+    """
     spectra = spectra_of(steps)
-    return steps.assign(state=fit_states(spectra, steps["step"].to_numpy(int), k).assign(spectra))
+    states = fit_states(spectra, steps["step"].to_numpy(int), k, clusterer)
+    return steps.assign(state=states.assign(spectra))
 
 
 def transitions(steps: pd.DataFrame) -> pd.DataFrame:
-    """A row for each move within a trace: `from`, `to`, and `velocity`, the change in energy."""
+    """A row for each move between `steps` of a trace: `from`, `to`, and `velocity`, its change in energy."""
     steps = steps.sort_values(["id", "step"])
     after = steps.groupby("id")[["state", "energy"]].shift(-1)
     moves = {"from": steps["state"], "to": after["state"], "velocity": after["energy"] - steps["energy"]}
@@ -49,36 +93,14 @@ def transitions(steps: pd.DataFrame) -> pd.DataFrame:
 
 
 def transition_matrix(steps: pd.DataFrame) -> pd.DataFrame:
-    """Eq. 1. A state that no trace leaves has a row of NaN, since its probabilities are undefined."""
+    """Eq. 1, from `steps` that have a `state`. A state that no trace leaves has a row of NaN."""
     counts = _by_pair(steps, "size").fillna(0)
     return counts.div(counts.sum(axis=1), axis=0)
 
 
 def energy_velocities(steps: pd.DataFrame) -> pd.DataFrame:
-    """The mean change in energy from each state to each. NaN where no trace makes the move."""
+    """The mean change in energy between `steps`, from each state to each. NaN for a move never made."""
     return _by_pair(steps, "mean")
-
-
-def memory_test(steps: pd.DataFrame, shuffles: int = 999) -> tuple[float, float, float]:
-    """What the previous state says of the next, beyond the present one. A Markov chain has nothing.
-
-    Gives that conditional mutual information in bits, its mean when the previous states are shuffled
-    among the moves out of each state, and the p-value of that permutation test.
-    """
-    steps = steps.sort_values(["id", "step"])
-    by_trace = steps.groupby("id")["state"]
-    triples = pd.concat([by_trace.shift(1), steps["state"], by_trace.shift(-1)], axis=1).dropna()
-    if len(triples) < 20:
-        raise CannotCompute(f"it needs 20 runs of three steps, and has {len(triples)}")
-    before, now, after = triples.to_numpy(int).T
-    bits = np.zeros(1 + shuffles)
-    for state in np.unique(now):
-        seen = crosstab(before[now == state], after[now == state]).count
-        if min(seen.shape) > 1:
-            shuffled = random_table.rvs(seen.sum(1), seen.sum(0), size=shuffles, random_state=int(state))
-            tables = np.concatenate([seen[None], shuffled])
-            bits += rel_entr(tables, expected_freq(seen)).sum((1, 2)) / (len(now) * np.log(2))
-    return float(bits[0]), float(bits[1:].mean()), float((bits >= bits[0] - 1e-12).mean())
 
 
 def _by_pair(steps: pd.DataFrame, how: str) -> pd.DataFrame:

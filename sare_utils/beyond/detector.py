@@ -1,6 +1,7 @@
 """A fitted detector of wrong answers, and its file."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,37 +9,43 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.spatial.distance import cdist
 
 from sare_utils.analysis.detection import Cases, stratified_splits
 from sare_utils.analysis.ranking import FEW, require_both_classes
-from sare_utils.analysis.states import States, fit_states, spectra_of
+from sare_utils.analysis.states import fit_states, spectra_of
 from sare_utils.beyond import first_error
 from sare_utils.beyond.feature_groups import signals
 from sare_utils.beyond.stacking import DESIGN, INNER_FOLDS, Linear, Stack, fit_expert, fit_stack
 from sare_utils.errors import SareError
 from sare_utils.inputs.problems import digest
+from sare_utils.store.comparing import UNKNOWN, Measured, as_run, as_runs
 from sare_utils.store.folder import write_json
-from sare_utils.store.run import Run
 
 FORMAT = 1
 
 
 @dataclass(frozen=True, eq=False)
 class Detector:
+    """Gives a trace its chance of being wrong. `fit_detector` and `load_detector` make one.
+
+    Its methods take a `run`, stored or from `measure`, of the model and step mode that it was fitted for.
+    """
+
     model: str
     revision: str
     steps: str  # the step mode
     trained_on: dict[str, int]  # graded traces of each run
-    states: States
+    centroids: np.ndarray  # (K, 64): the reasoning states' mean spectra, state 1 first
     stack: Stack
     step_stack: Stack | None = None  # if the runs had labelled steps
 
     def __repr__(self) -> str:
         return f"Detector({digest(self._as_data())[:8]}, fitted on {sum(self.trained_on.values())} traces)"
 
-    def p_wrong(self, run: Run) -> pd.Series:
+    def p_wrong(self, run: Measured) -> pd.Series:
         """Each trace's chance of being wrong, by id. NaN for one with no measured step. No label is read."""
-        self.require_made_for(*run.measured_by)
+        self.require_made_for(*as_run(run).measured_by)
         return self.p_wrong_of(run.traces, run.steps, lambda: run.pooled)
 
     def p_wrong_of(
@@ -48,9 +55,9 @@ class Detector:
         chances = self.stack.p_wrong(signals(cases, pooled())) if len(cases.traces) else np.empty(0)
         return pd.Series(chances, cases.traces["id"], name="p_wrong").reindex(traces["id"])
 
-    def suspect_steps(self, run: Run) -> pd.Series:
+    def suspect_steps(self, run: Measured) -> pd.Series:
         """By id, the step (from 1) likeliest to be the first wrong one, if the trace has a wrong one."""
-        self.require_made_for(*run.measured_by)
+        self.require_made_for(*as_run(run).measured_by)
         if self.step_stack is None:
             raise SareError(
                 "This detector learned no steps. Fit one on traces with steps and first_error_step."
@@ -60,24 +67,26 @@ class Detector:
         risk = self.step_stack.p_wrong(first_error.step_signals(run.steps, run.pooled))
         return first_error.suspect_steps(run.steps, risk)
 
-    def with_states(self, run: Run) -> pd.DataFrame:
+    def with_states(self, run: Measured) -> pd.DataFrame:
         """The run's measured steps, each with its `state` among those of the training traces."""
-        self.require_made_for(*run.measured_by)
+        self.require_made_for(*as_run(run).measured_by)
         steps = run.steps.dropna(subset="energy")
-        return steps.assign(state=self.states.assign(spectra_of(steps)) if len(steps) else 0)
+        if steps.empty:
+            return steps.assign(state=0)
+        return steps.assign(state=cdist(spectra_of(steps), self.centroids).argmin(axis=1) + 1)
 
     def require_made_for(self, model: str, revision: str | None, steps: str) -> None:
         """A revision of None is one that is not known yet."""
         made = {"model": self.model, "revision": self.revision, "step mode": self.steps}
         for (what, own), given in zip(made.items(), (model, revision, steps), strict=True):
-            if given not in (own, None):
+            if given not in (own, None, UNKNOWN) and own != UNKNOWN:
                 raise SareError(
                     f"This detector was made for the {what} {own}, not {given}. "
                     f"Score with that {what}, or make another detector with `sare fit`."
                 )
 
     def save(self, file: str | Path) -> None:
-        """As JSON. It replaces an earlier detector, and no other file."""
+        """Write the detector to a `file`, as JSON. It replaces an earlier detector, and no other file."""
         path = Path(file).expanduser()
         if path.is_dir() or (path.exists() and path.stat().st_size and not _is_detector(path)):
             raise SareError(f"{file} exists, and is not a detector. Choose another name.")
@@ -87,7 +96,7 @@ class Detector:
         return {
             "detector_format": FORMAT,
             **{name: getattr(self, name) for name in ("model", "revision", "steps", "trained_on")},
-            "centroids": self.states.centres.tolist(),
+            "centroids": self.centroids.tolist(),
             **_stack_as_data(self.stack),
             **({"first_error": _stack_as_data(self.step_stack)} if self.step_stack else {}),
         }
@@ -107,9 +116,12 @@ def _is_detector(path: Path) -> bool:
         return b'"detector_format"' in file.read(100)
 
 
-def fit_detector(runs: Run | Sequence[Run], k: int = 7) -> Detector:
-    """Fit on the graded traces of some runs of one model. `k` is the number of states."""
-    runs = [runs] if isinstance(runs, Run) else runs
+def fit_detector(runs: Measured | Sequence[Measured], k: int = 7) -> Detector:
+    """Fit a detector on the graded traces of one or more `runs` of one model.
+
+    `k` is the number of reasoning states that `with_states` gives. The chances do not use them.
+    """
+    runs = as_runs(runs)
     made = {run.measured_by for run in runs}
     if len(made) != 1:
         found = "; ".join(
@@ -127,13 +139,23 @@ def fit_detector(runs: Run | Sequence[Run], k: int = 7) -> Detector:
     parts = [signals(cases, run.pooled) for run, cases in graded]
     inner = stratified_splits(wrong, np.concatenate([cases.groups for _, cases in graded]), INNER_FOLDS)
     experts = {name: fit_expert(np.vstack([part[name] for part in parts]), wrong, inner) for name in DESIGN}
-    trained_on = {run.path.name: len(cases.wrong) for run, cases in graded}
+    trained_on: Counter[str] = Counter()
+    for run, cases in graded:
+        trained_on[run.path.name] += len(cases.wrong)
+    model, revision, step_mode = made.pop()
     return Detector(
-        *made.pop(), trained_on, states, fit_stack(experts, wrong, DESIGN), first_error.fit_step_stack(runs)
+        model=model,
+        revision=revision,
+        steps=step_mode,
+        trained_on=dict(trained_on),
+        centroids=states.clusterer.cluster_centers_[states.order].astype(float),
+        stack=fit_stack(experts, wrong, DESIGN),
+        step_stack=first_error.fit_step_stack(runs),
     )
 
 
 def load_detector(file: str | Path) -> Detector:
+    """The detector in a `file` that `sare fit` or `Detector.save` wrote."""
     try:
         data = json.loads(Path(file).expanduser().read_text(encoding="utf-8"))
         version = data["detector_format"]
@@ -147,7 +169,7 @@ def load_detector(file: str | Path) -> Detector:
 def _from_data(data: dict[str, Any]) -> Detector:
     made = data["model"], data["revision"], data["steps"], dict(data["trained_on"])
     of_steps = _stack_from_data(data["first_error"], first_error.DESIGN) if "first_error" in data else None
-    return Detector(*made, States(_numbers(data["centroids"])), _stack_from_data(data, DESIGN), of_steps)
+    return Detector(*made, _numbers(data["centroids"]), _stack_from_data(data, DESIGN), of_steps)
 
 
 def _stack_from_data(data: dict[str, Any], design: Sequence[str]) -> Stack:

@@ -7,11 +7,13 @@ from numpy.typing import ArrayLike
 from sare_utils.analysis.detection import Cases
 from sare_utils.columns import CONFIDENCE_COLUMNS
 
+# The groups, by their keys in a detector's file.
 SARE = "SARE's features"
 GEOMETRY = (SARE, "energy beside length", "depth profile")
 PLAIN = ("length", "confidence")
 MEAN_STATES = ("mean state, middle", "mean state, late")
 LAST_STATES = ("last step's state, middle", "last step's state, late")
+GROUPS = (*PLAIN, *GEOMETRY, *MEAN_STATES, *LAST_STATES)
 CONFIDENCES = [name for name in CONFIDENCE_COLUMNS if name != "neg_perplexity"]  # it repeats another
 
 

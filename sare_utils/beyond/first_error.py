@@ -1,40 +1,48 @@
 """Which step went wrong first? Features of single steps, and a detector that learns from labelled ones."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from sare_utils.analysis.detection import stratified_splits
+from sare_utils.analysis.energies import with_energy
+from sare_utils.analysis.methods import Method
 from sare_utils.analysis.options import Analysis
 from sare_utils.analysis.ranking import FEW, Ranking
 from sare_utils.beyond.feature_groups import CONFIDENCES, pooled_states
 from sare_utils.beyond.stacking import INNER_FOLDS, Stack, fit_expert, fit_stack
 from sare_utils.errors import CannotCompute
-from sare_utils.store.run import Run
+from sare_utils.locations import RECORDED_STEPS
+from sare_utils.store.folder import RunFolder
+from sare_utils.store.manifest import read_manifest
+from sare_utils.store.run import Run, plain_name
 
+# The groups of features, by their keys in a detector's file.
 PLACE, CONFIDENCE, GEOMETRY = "Length and position", "Confidence", "Geometry"
 STATES = ("State, middle", "State, late")
 # The trace detector's design, step by step. It was fixed before any labelled step was measured.
 DESIGN = (PLACE, CONFIDENCE, *STATES)
 STACKS = {
-    PLACE: (PLACE,),
-    CONFIDENCE: (CONFIDENCE,),
-    GEOMETRY: (GEOMETRY,),
-    "Length, position, geometry": (PLACE, GEOMETRY),
-    "Hidden states": STATES,
-    "Ours": DESIGN,
-    "Ours, with geometry": (*DESIGN, GEOMETRY),
+    Method.PLACE: (PLACE,),
+    Method.STEP_CONFIDENCE: (CONFIDENCE,),
+    Method.STEP_GEOMETRY: (GEOMETRY,),
+    Method.PLACE_AND_GEOMETRY: (PLACE, GEOMETRY),
+    Method.HIDDEN_STATES: STATES,
+    Method.OURS: DESIGN,
+    Method.OURS_AND_GEOMETRY: (*DESIGN, GEOMETRY),
 }
 # Scores that need no labels: each one's column, and the sign that makes higher mean wrong.
 UNTRAINED = {
-    "Low energy": ("energy", -1),
-    "Low debiased energy": ("energy_debiased", -1),
-    "Step length": ("n_tokens", 1),
-    "Position": ("step", 1),
-    "Entropy": ("neg_entropy", -1),
-    "Least log-probability": ("min_logprob", -1),
+    Method.LOW_ENERGY: ("energy", -1),
+    Method.LOW_DEBIASED_ENERGY: ("energy_debiased", -1),
+    Method.STEP_LENGTH: ("n_tokens", 1),
+    Method.POSITION: ("step", 1),
+    Method.ENTROPY: ("neg_entropy", -1),
+    Method.LEAST_LOG_PROBABILITY: ("min_logprob", -1),
 }
+_RECORDED_TITLES = {"mr_gsm8k.jsonl": "MR-GSM8K", "processbench_gsm8k.jsonl": "ProcessBench"}
 
 
 def step_signals(steps: pd.DataFrame, pooled: pd.DataFrame) -> dict[str, np.ndarray]:
@@ -60,7 +68,7 @@ def step_signals(steps: pd.DataFrame, pooled: pd.DataFrame) -> dict[str, np.ndar
 
 
 def labelled_steps(run: Run) -> pd.DataFrame:
-    """The steps of the traces that name their first wrong one. Only supplied steps are surely those meant.
+    """The steps of a `run`'s traces that name their first wrong one, and that came with their steps.
 
     `wrong` marks that step. Those after it are not `judged`, since nobody said whether they are right.
     """
@@ -94,7 +102,10 @@ def question_key(question: object) -> str:
 
 
 def suspect_steps(steps: pd.DataFrame, risk: np.ndarray) -> pd.Series:
-    """By id, the step likeliest to be the first wrong one, from each one's `risk` if all before are right."""
+    """By id, which of the `steps` is likeliest to be the first wrong one of its trace.
+
+    `risk` is each step's chance of being wrong if all before it are right.
+    """
     ordered = steps[["id", "step"]].assign(risk=risk, safe=1 - risk).sort_values("step", ignore_index=True)
     all_right = ordered.groupby("id")["safe"].cumprod()
     first = ordered["risk"] * all_right.groupby(ordered["id"]).shift(fill_value=1)
@@ -102,10 +113,11 @@ def suspect_steps(steps: pd.DataFrame, risk: np.ndarray) -> pd.Series:
 
 
 def step_table(run: Run, analysis: Analysis) -> pd.DataFrame:
-    """A run's labelled steps as numbers alone, with each stack's out-of-fold risk under its name."""
+    """A `run`'s labelled steps as numbers alone, by the `analysis`, with each stack's out-of-fold risk."""
     steps = labelled_steps(run)
     if steps.empty:
         raise CannotCompute("no trace has both steps and first_error_step")
+    steps = with_energy(steps, analysis)
     groups, questions = step_signals(steps, run.pooled), steps["problem_id"].to_numpy()
     judged, wrong = np.flatnonzero(steps["judged"]), steps["wrong"].to_numpy()
     risks = {name: np.empty(len(steps), np.float32) for name in STACKS}
@@ -117,16 +129,38 @@ def step_table(run: Run, analysis: Analysis) -> pd.DataFrame:
         for name, used in STACKS.items():
             stack = fit_stack(experts, wrong[train], used)
             risks[name][test] = stack.p_wrong({group: groups[group][test] for group in used})
-    measured = steps[["energy", "energy_debiased", *CONFIDENCES]].astype(np.float32)
+    energies = ["energy", "energy_debiased", "energy_trimmed", "energy_unit"]
+    measured = steps.filter([*energies, *CONFIDENCES]).astype(np.float32)
     kept = steps[["id", "problem_id", "step", "wrong", "judged", "n_tokens", "depth_profile"]]
-    return kept.join(measured).assign(**risks)
+    return kept.join(measured).assign(**{method.value: risk for method, risk in risks.items()})
+
+
+def recorded_step_tables() -> dict[Run, pd.DataFrame]:
+    """The `step_table`s that come with the project, each under a run that names it and holds no traces."""
+    tables = {}
+    for folder in sorted(file.parent for file in RECORDED_STEPS.glob("*/labelled_steps.parquet")):
+        manifest = read_manifest(folder)
+        model, dataset = manifest["generation"]["model"], manifest["generation"]["dataset"]
+        table = RunFolder(folder).table("labelled_steps").to_pandas()
+        run = Run(
+            folder,
+            manifest,
+            traces=table[["id", "problem_id"]].drop_duplicates(),
+            steps=table,
+            model=model,
+            dataset=dataset,
+            model_title=plain_name(Path(model).name),
+            dataset_title=_RECORDED_TITLES.get(dataset) or plain_name(dataset),
+        )
+        tables[run] = table
+    return tables
 
 
 def step_ranking(table: pd.DataFrame) -> Ranking:
-    """Every score of a `step_table`, on the judged steps. One too short to have an energy is left out."""
-    steps = table[table["judged"]].dropna(subset=[column for column, _ in UNTRAINED.values()])
-    scores: Mapping[str, np.ndarray] = {
-        **{name: sign * steps[column].to_numpy(float) for name, (column, sign) in UNTRAINED.items()},
-        **{name: steps[name].to_numpy(float) for name in STACKS},
-    }
+    """Every score of a `table` from `step_table`, on the judged steps that have an energy."""
+    # With `layers`, no step has a debiased energy. That leaves the score out, and not the steps.
+    untrained = {method: how for method, how in UNTRAINED.items() if table[how[0]].notna().any()}
+    steps = table[table["judged"]].dropna(subset=[column for column, _ in untrained.values()])
+    scores = {method: sign * steps[column].to_numpy(float) for method, (column, sign) in untrained.items()}
+    scores |= {method: steps[method].to_numpy(float) for method in STACKS}
     return Ranking(steps["wrong"].to_numpy(), scores, steps["problem_id"].to_numpy())

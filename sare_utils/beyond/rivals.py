@@ -9,93 +9,115 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 from sklearn.preprocessing import StandardScaler
 
-from sare_utils.analysis.detection import DUMMY, Cases, Splits, make_folds, out_of_fold, stratified_splits
+from sare_utils.analysis.detection import Cases, Splits, stratified_splits
+from sare_utils.analysis.methods import Method
 from sare_utils.analysis.options import Analysis
 from sare_utils.analysis.ranking import Ranking, require_both_classes
 from sare_utils.beyond.detector import fit_detector
 from sare_utils.beyond.feature_groups import GEOMETRY, LAST_STATES, MEAN_STATES, PLAIN, SARE, signals
 from sare_utils.beyond.stacking import DESIGN, INNER_FOLDS, fit_expert, fit_stack
 from sare_utils.errors import CannotCompute
-from sare_utils.store.run import Run
+from sare_utils.store.run import Run, dataset_title
 
-PROBE, OURS, PUBLISHED, DEEP = "Linear probe", "Ours", "SARE + count", "Deep-Thinking Ratio"
 # Beside the paper's baselines: each score's column, and the sign that makes higher mean wrong.
 UNTRAINED = {
-    "Question length": ("question_tokens", 1),
-    "Least log-probability": ("min_logprob", -1),
-    "DeepConf": ("deepconf", -1),
-    "CoE-R": ("coe_r", -1),
-    "CoE-C": ("coe_c", -1),
+    Method.QUESTION_LENGTH: ("question_tokens", 1),
+    Method.LEAST_LOG_PROBABILITY: ("min_logprob", -1),
+    Method.DEEPCONF: ("deepconf", -1),
+    Method.COE_R: ("coe_r", -1),
+    Method.COE_C: ("coe_c", -1),
 }
+# Each design that we tried, and its groups of features.
 STACKS = {
-    "length and confidence": PLAIN,
-    "with geometry": (*PLAIN, *GEOMETRY),
-    "with the mean states": (*PLAIN, *MEAN_STATES),
-    "with the late states": (*PLAIN, MEAN_STATES[1], LAST_STATES[1]),
-    OURS: DESIGN,
-    "with all states": (*PLAIN, *MEAN_STATES, *LAST_STATES),
-    "with everything": (*PLAIN, *GEOMETRY, *MEAN_STATES, *LAST_STATES),
+    Method.PLAIN: PLAIN,
+    Method.PLAIN_AND_GEOMETRY: (*PLAIN, *GEOMETRY),
+    Method.PLAIN_AND_MEAN_STATES: (*PLAIN, *MEAN_STATES),
+    Method.PLAIN_AND_LATE_STATES: (*PLAIN, MEAN_STATES[1], LAST_STATES[1]),
+    Method.OURS: DESIGN,
+    Method.PLAIN_AND_ALL_STATES: (*PLAIN, *MEAN_STATES, *LAST_STATES),
+    Method.EVERYTHING: (*PLAIN, *GEOMETRY, *MEAN_STATES, *LAST_STATES),
 }
-ALONE, TRAINED_ON = "alone: ", "trained on "
+
+
+def alone(group: str) -> str:
+    """The key of the score that one `group` of features gives by itself."""
+    return f"alone: {group}"
+
+
+def trained_on(run: Run) -> str:
+    """The key of our detector's score when it is fitted on that `run`, and tested on another."""
+    return f"trained on {run.path.name}"
 
 
 def is_design_run(run: Run) -> bool:
-    """Whether our detector's design was chosen on this model and dataset."""
+    """Whether our detector's design was chosen on this `run`'s model and dataset."""
     return run.model == "HuggingFaceTB/SmolLM2-1.7B-Instruct" and run.dataset in ("gsm8k", "csqa")
 
 
 def leaderboard(run: Run, learned: pd.DataFrame | None, analysis: Analysis) -> Ranking:
-    """All the scores of one run, given its table from `learned_scores`."""
-    cases = Cases(run.traces, run.steps)
+    """All the scores of a `run` by the `analysis`, on the traces that its `learned` scores cover."""
+    cases = _covered(run, learned, analysis)
     require_both_classes(cases.wrong, 2 * max(INNER_FOLDS, analysis.folds))
-    ids, traces = cases.traces["id"], cases.traces
-    if learned is None or not ids.isin(learned["id"]).all():
-        raise CannotCompute("it needs the run's pooled states, or scores recorded for every trace")
-    folds, baselines = make_folds(cases, analysis), cases.baselines()
-    scores = {
-        DUMMY: np.ones(len(ids)),
-        **baselines,
-        **{name: sign * traces[column].to_numpy(float) for name, (column, sign) in UNTRAINED.items()},
-        PUBLISHED: out_of_fold(cases.wrong, folds, cases.energy_features(), baselines["Token count"]),
-    }
-    for method, rows in learned.groupby("method", sort=False):
-        scores[method] = rows.pivot(index="repeat", columns="id", values="score")[ids].to_numpy(float)
+    if learned is None:
+        raise CannotCompute("it needs the run's pooled states, or scores recorded with it")
+    traces, baselines = cases.traces, cases.baselines()
+    scores: dict[str, np.ndarray] = {Method.FLAG_EVERYTHING: np.ones(len(traces))}
+    scores.update(baselines.items())
+    for method, (column, sign) in UNTRAINED.items():
+        scores[method] = sign * traces[column].to_numpy(float)
+    scores[Method.SARE_AND_COUNT] = cases.out_of_fold(cases.folds(), baselines[Method.TOKEN_COUNT])
+    for key, rows in learned.groupby("method", sort=False):
+        scores[key] = rows.pivot(index="repeat", columns="id", values="score")[traces["id"]].to_numpy(float)
     return Ranking(cases.wrong, scores, cases.groups)
 
 
-def with_deep_thinking(run: Run, board: Ranking) -> Ranking:
-    """The run's `leaderboard` on just the traces that have a Deep-Thinking Ratio, with that score added."""
+def _covered(run: Run, learned: pd.DataFrame | None, analysis: Analysis) -> Cases:
+    """A later grader may find an answer in a trace that had none when the scores were recorded."""
+    traces = run.traces if learned is None else run.traces[run.traces["id"].isin(learned["id"])]
+    return Cases(traces, run.steps, analysis=analysis)
+
+
+def with_deep_thinking(run: Run, board: Ranking, analysis: Analysis) -> Ranking:
+    """A `run`'s `board` by that `analysis`, with the Deep-Thinking Ratio, on the traces that have one."""
     if (ratios := run.extra("deep_thinking")) is None:
         raise CannotCompute("it needs the model again, which the setting `study` asks for")
-    ratio = Cases(run.traces, run.steps).traces["id"].map(ratios.set_index("id")["ratio"]).to_numpy(float)
+    ids = _covered(run, None if run.has_pooled else run.extra("scores"), analysis).traces["id"]
+    ratio = ids.map(ratios.set_index("id")["ratio"]).to_numpy(float)
     kept = ~np.isnan(ratio)
     scores = {name: np.asarray(score)[..., kept] for name, score in board.scores.items()}
-    return Ranking(board.wrong[kept], scores | {DEEP: -ratio[kept]}, board.groups[kept])
+    return Ranking(board.wrong[kept], scores | {Method.DEEP_THINKING: -ratio[kept]}, board.groups[kept])
 
 
 def learned_scores(runs: Sequence[Run], analysis: Analysis) -> list[pd.DataFrame | None]:
-    """For each run, the scores that need its pooled states: computed if it has them, or else as recorded."""
-    live = [run for run in runs if (run.path / "pooled.parquet").exists()]
-    found: dict[str, dict[str, np.ndarray]] = {}
-    cases = {str(run.path): Cases(run.traces, run.steps) for run in live}
-    for run in live:
+    """For each of the `runs`, the scores that need its pooled hidden states.
+
+    They are computed by the `analysis` if the run has those, and are otherwise as recorded with it.
+    """
+    cases = {run: Cases(run.traces, run.steps, analysis=analysis) for run in runs if run.has_pooled}
+    found: dict[Run, dict[str, np.ndarray]] = {}
+    for run in cases:
         with suppress(CannotCompute):
-            found[str(run.path)] = _out_of_fold(cases[str(run.path)], run.pooled, analysis)
-    for source in live:
-        targets = [run for run in live if str(run.path) in found and _can_transfer(source, run)]
-        if not targets:
-            continue
-        with suppress(CannotCompute):
-            detector = fit_detector(source, analysis.K)
-            for run in targets:
-                chances = detector.p_wrong(run)[cases[str(run.path)].traces["id"]]
-                found[str(run.path)][TRAINED_ON + source.dataset_title] = chances.to_numpy()[None]
+            found[run] = _out_of_fold(cases[run], run.pooled)
+    for source in cases:
+        if targets := [run for run in found if _can_transfer(source, run)]:
+            with suppress(CannotCompute):
+                detector = fit_detector(source, analysis.K)
+                for run in targets:
+                    chances = detector.p_wrong(run)[cases[run].traces["id"]]
+                    found[run][trained_on(source)] = chances.to_numpy()[None]
     return [
-        _as_table(found[key], cases[key].traces["id"])
-        if (key := str(run.path)) in found
-        else run.extra("scores")
+        _as_table(found[run], cases[run].traces["id"]) if run in found else _recorded(run, runs)
         for run in runs
     ]
+
+
+def _recorded(run: Run, runs: Sequence[Run]) -> pd.DataFrame | None:
+    """A copy that version 0.3 shared names the source of a transfer by its dataset's title."""
+    if (scores := run.extra("scores")) is None:
+        return None
+    sources = [other for other in reversed(runs) if other.checkpoint == run.checkpoint]
+    keys = {f"trained on {dataset_title(source.dataset)}": trained_on(source) for source in sources}
+    return scores.assign(method=scores["method"].replace(keys))
 
 
 def _can_transfer(source: Run, target: Run) -> bool:
@@ -105,30 +127,32 @@ def _can_transfer(source: Run, target: Run) -> bool:
 
 def _as_table(scores: dict[str, np.ndarray], ids: pd.Series) -> pd.DataFrame:
     parts = [
-        pd.DataFrame({"id": ids, "repeat": repeat, "method": method, "score": row.astype(np.float32)})
+        pd.DataFrame({"id": ids, "repeat": repeat, "method": str(method), "score": row.astype(np.float32)})
         for method, rows in scores.items()
         for repeat, row in enumerate(rows)
     ]
     return pd.concat(parts, ignore_index=True)
 
 
-def _out_of_fold(cases: Cases, pooled: pd.DataFrame, analysis: Analysis) -> dict[str, np.ndarray]:
+def _out_of_fold(cases: Cases, pooled: pd.DataFrame) -> dict[str, np.ndarray]:
     """Every scaling, penalty and weight is fitted inside the fold's training traces."""
-    wrong = cases.wrong
+    wrong, analysis = cases.wrong, cases.analysis
     require_both_classes(wrong, 2 * max(INNER_FOLDS, analysis.folds))
-    groups, energy = signals(cases, pooled), cases.energy_features()
+    groups = signals(cases, pooled)
     scores: dict[str, np.ndarray] = {}
-    for repeat, train, test, state_features in make_folds(cases, analysis):
-        groups[SARE] = np.column_stack([energy, state_features])
+    for repeat, train, test, sare_features in cases.folds():
+        groups[SARE] = sare_features.to_numpy()
         inner = stratified_splits(wrong[train], cases.groups[train], INNER_FOLDS)
         experts = {
             name: fit_expert(features[train], wrong[train], inner) for name, features in groups.items()
         }
         unseen = {name: features[test] for name, features in groups.items()}
-        found = {PROBE: _probe(groups[MEAN_STATES[1]], wrong, train, test, inner)}
-        for name, used in STACKS.items():
-            found[name] = fit_stack(experts, wrong[train], used).p_wrong(unseen)
-        found |= {ALONE + name: expert.model(unseen[name]) for name, expert in experts.items()}
+        found: dict[str, np.ndarray] = {
+            Method.PROBE: _probe(groups[MEAN_STATES[1]], wrong, train, test, inner)
+        }
+        for method, used in STACKS.items():
+            found[method] = fit_stack(experts, wrong[train], used).p_wrong(unseen)
+        found |= {alone(name): expert.model(unseen[name]) for name, expert in experts.items()}
         for name, values in found.items():
             scores.setdefault(name, np.empty((analysis.repeats, len(wrong))))[repeat, test] = values
     return scores

@@ -3,8 +3,19 @@
 import pandas as pd
 
 SAMPLES = 3  # every strategy's budget, in whole samples
-FROM_START = "the start"
+# Where to write a trace again from, by the keys of a stored experiment.
+FROM_START, FROM_LOWEST, FROM_RANDOM, FROM_SUSPECT = (
+    "the start",
+    "the lowest-energy step",
+    "a random step",
+    "our suspect step",
+)
 ONE, MAJORITY, WEIGHTED = "One sample", "Majority vote", "Vote weighted by p_wrong"
+
+
+def again(start: str) -> str:
+    """The key in `outcomes` of writing again from that `start`."""
+    return f"Again from {start}"
 
 
 def vote(answers: pd.DataFrame, weighted: bool = False) -> bool:
@@ -16,7 +27,7 @@ def vote(answers: pd.DataFrame, weighted: bool = False) -> bool:
 
 
 def outcomes(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    """From `resample`'s table: for each strategy, whether each question ends `right`, and its `tokens`."""
+    """From `resample`'s `table`: for each strategy, whether each question ends `right`, and its `tokens`."""
 
     def outcome(answers: pd.DataFrame, weighted: bool = False) -> pd.DataFrame:
         rows = [
@@ -29,7 +40,7 @@ def outcomes(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
     whole = strategies.pop(FROM_START)
     return {
         ONE: outcome(whole[whole["draw"] == 0]),
-        **{f"Again from {name}": outcome(answers) for name, answers in strategies.items()},
+        **{again(name): outcome(answers) for name, answers in strategies.items()},
         MAJORITY: outcome(whole),
         WEIGHTED: outcome(whole, weighted=True),
     }

@@ -1,5 +1,6 @@
 """The chapters as files: copy them out for editing, read them back, and execute one."""
 
+import logging
 import os
 import re
 import shutil
@@ -57,10 +58,12 @@ def require_address(repository: str) -> None:
 
 
 def execute(chapter: Path, executed: Path, parameters: dict[str, Any], repository: str | None) -> None:
-    """Run a chapter with those parameters that it declares, and leave it as its page will offer it."""
+    """Run a chapter with these parameters, and leave it as its page will offer it."""
     import jupytext
     import nbformat
     import papermill
+
+    from sare_utils.book.kernel import OwnKernel
 
     try:
         source = jupytext.read(chapter)
@@ -68,14 +71,15 @@ def execute(chapter: Path, executed: Path, parameters: dict[str, Any], repositor
         raise SareError(f"{chapter} is not a notebook: {error}") from error
     source.metadata["kernelspec"] = {"name": "python3", "language": "python", "display_name": "Python 3"}
     nbformat.write(source, executed)
-    declared = papermill.inspect_notebook(str(executed))
+    logging.getLogger("papermill").setLevel(logging.ERROR)  # it warns of each that a chapter does not declare
     try:
         notebook = papermill.execute_notebook(
             executed,
             executed,
-            {name: value for name, value in parameters.items() if name in declared},
+            parameters,
             progress_bar=False,
             request_save_on_cell_execute=False,
+            kernel_manager_class=OwnKernel,
             extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
         )
     except papermill.PapermillExecutionError as error:

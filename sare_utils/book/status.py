@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from sare_utils.store.comparing import by_model, told_apart
 from sare_utils.store.run import Run
 
 _LIBRARIES = ("sare-utils", "numpy", "pandas", "scikit-learn", "papermill", "jupyter-book")
@@ -11,8 +12,7 @@ _LIBRARIES = ("sare-utils", "numpy", "pandas", "scikit-learn", "papermill", "jup
 
 def status_page(runs: Sequence[Run], seconds: dict[str, float]) -> str:
     lines = ["# Status", "", "What this copy of the book was computed from.", ""]
-    for model in dict.fromkeys(run.model_title for run in runs):
-        own = [run for run in runs if run.model_title == model]
+    for model, own in by_model(dict.fromkeys(told_apart(runs))).items():
         lines += [f"## {model}", "", *dict.fromkeys(line for run in own for line in _machines(run)), ""]
         rows = [
             (run.dataset_title, len(run.traces), f"{run.manifest.get('seconds', 0) / 60:.1f}") for run in own

@@ -7,25 +7,33 @@ import numpy as np
 import pandas as pd
 from IPython.display import HTML
 
+from sare_utils.analysis.energies import with_energy
+from sare_utils.analysis.options import Analysis
 from sare_utils.analysis.states import find_states
 from sare_utils.columns import Row
 from sare_utils.errors import CannotCompute, SareError
-from sare_utils.store.run import Run
+from sare_utils.store.comparing import Measured, as_run
 
 # Styles are inline, since Jupyter has no style sheet of ours. The classes keep MathJax off the text.
 _TEXT = "flex:1 1 18em;min-width:0;white-space:pre-wrap;overflow-wrap:anywhere;padding:.2em .4em"
 
 
-def view(run: Run, trace_id: str | None = None, k: int = 7) -> HTML:
-    """One of a run's traces, by default the first, for Jupyter to show. `.data` is the HTML."""
-    chosen = run.traces if trace_id is None else run.traces[run.traces["id"] == str(trace_id)]
+def view(
+    run: Measured, trace_id: object = None, k: int | None = None, *, analysis: Analysis | None = None
+) -> HTML:
+    """The trace `trace_id` of a `run`, by default its first, for Jupyter to show. `.data` is the HTML.
+
+    `analysis` chooses the energy and the reasoning states, and `k` replaces its number of states.
+    """
+    run, analysis = as_run(run), (analysis or Analysis()).using(K=k)
+    chosen = run.traces if trace_id is None else run.traces[run.traces["id"].astype(str) == str(trace_id)]
     if chosen.empty:
         raise SareError(f"{run.label} has no trace {trace_id!r}. The ids are in run.traces['id'].")
-    steps = run.steps
+    steps = with_energy(run.steps, analysis)
     with suppress(CannotCompute):
-        states = find_states(steps.dropna(subset="energy"), k)["state"]
+        states = find_states(steps.dropna(subset="energy"), analysis.K, analysis.clusterer)["state"]
         steps = steps.assign(state=states)
-    return HTML(trace_html(chosen.iloc[0], steps))
+    return HTML(trace_html(chosen.iloc[0], steps, analysis.first_layer))
 
 
 def trace_html(trace: pd.Series, steps: pd.DataFrame, first_layer: int = 1) -> str:
@@ -52,8 +60,10 @@ def trace_html(trace: pd.Series, steps: pd.DataFrame, first_layer: int = 1) -> s
 def _verdict(trace: pd.Series) -> str:
     if pd.isna(trace["correct"]):
         said = ["Not graded."]
+    elif trace["correct"]:
+        said = ["Right."]
     else:
-        said = ["Right." if trace["correct"] else "Wrong." if trace["parsed"] else "No final answer."]
+        said = ["Wrong." if trace["parsed"] else "No final answer."]
     if isinstance(trace.get("gold"), str):
         said.append(f"The gold answer is {trace['gold']}.")
     if trace["unmeasured"]:
@@ -78,8 +88,10 @@ def _step(step: Row, first_layer: int, is_suspect: bool) -> str:
         strip = "".join(_term(layer, term) for layer, term in enumerate(step["depth_profile"], first_layer))
     if pd.notna(step.get("state")):
         note += f", state {step['state']:.0f}"
-    note += "<br><b>suspect step</b>" * is_suspect
-    frame = ";outline:2px solid #d55e00;outline-offset:-2px" * is_suspect
+    frame = ""
+    if is_suspect:
+        note += "<br><b>suspect step</b>"
+        frame = ";outline:2px solid #d55e00;outline-offset:-2px"
     return (
         '<div style="display:flex;flex-wrap:wrap;gap:0 .7em;margin:3px 0">'
         f'<div title="{escape(hover)}" style="{_TEXT};background:rgba(2,158,115,{shade:.2f}){frame}">'

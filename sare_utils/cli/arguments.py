@@ -9,7 +9,7 @@ from dataclasses import fields
 from importlib.metadata import version
 from typing import Any
 
-from sare_utils.analysis.options import Analysis
+from sare_utils.analysis.options import PARAMETERS, Analysis
 from sare_utils.errors import SareError
 from sare_utils.settings import DEFAULT_MODEL, PAPER_DATASETS, SCORING, Settings
 
@@ -61,7 +61,6 @@ def _parser() -> argparse.ArgumentParser:
     fit = command("fit", "fit a detector of wrong answers on stored runs, and save it")
     fit.add_argument("folders", nargs="+", metavar="RUN_DIR", help="runs of one model, with graded traces")
     fit.add_argument("--out", required=True, metavar="FILE", help="the detector, as JSON")
-    _add_settings(fit, Analysis, ["K"])
 
     again = command("resample", "test whether writing a run's traces again from some step mends them")
     again.add_argument("run", metavar="RUN_DIR", help="a run from `sare run`")
@@ -89,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("--notebooks", metavar="DIR", help="build from your edited chapters")
         each.add_argument("--repository", metavar="URL", help="whence the pages' notebooks install, on Colab")
         each.add_argument("--pdf", action="store_true", help="also print the book, with Chromium or Chrome")
-        _add_settings(each, Analysis)
+        _add_settings(each, Analysis, PARAMETERS)
     return parser
 
 

@@ -50,7 +50,7 @@ def score(options: Namespace) -> None:
 def fit(options: Namespace) -> None:
     from sare_utils.beyond.detector import fit_detector
 
-    detector = fit_detector(load_runs(options.folders), Analysis(**_given(options, Analysis)).K)
+    detector = fit_detector(load_runs(options.folders))
     detector.save(options.out)
     print(f"Saved {detector} as {options.out}")
 

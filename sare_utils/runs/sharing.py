@@ -9,7 +9,6 @@ from sare_utils.analysis.options import Analysis
 from sare_utils.beyond.first_error import labelled_steps, step_table
 from sare_utils.beyond.rivals import learned_scores
 from sare_utils.errors import SareError
-from sare_utils.locations import RECORDED_STEPS
 from sare_utils.runs.identity import model_folder, shared_name
 from sare_utils.store.folder import RunFolder, write_json
 from sare_utils.store.manifest import read_manifest
@@ -19,7 +18,6 @@ from sare_utils.store.superseding import last_asked, note_asked
 _SHARED = ("traces", "study", "example", "deep_thinking", "resampling", "suspects")
 _ONLY_IN_FULL_RUNS = ("problems.parquet", "pooled.parquet", "pending.parquet", "parts", "shards")
 _TRACES_WITH_TOKENS = 30  # right ones, and as many wrong ones
-_TITLES = {"mr_gsm8k.jsonl": "MR-GSM8K", "processbench_gsm8k.jsonl": "ProcessBench"}
 
 
 def share(runs: Sequence[Run], folder: Path, analysis: Analysis) -> None:
@@ -107,13 +105,3 @@ def _why_kept(copy: RunFolder, run: Run) -> str | None:
 
 def _responses(folder: RunFolder) -> set[tuple[str, str]]:
     return {(row["id"], row["response"]) for row in folder.rows("traces", ["id", "response"])}
-
-
-def recorded_steps() -> tuple[str, dict[str, pd.DataFrame]]:
-    """The model that read the recorded labelled steps, and their tables by dataset."""
-    made = {folder: read_manifest(folder)["generation"] for folder in sorted(RECORDED_STEPS.glob("*/"))}
-    (model,) = {Path(each["model"]).name for each in made.values()}
-    return model, {
-        _TITLES[each["dataset"]]: RunFolder(folder).table("labelled_steps").to_pandas()
-        for folder, each in made.items()
-    }

@@ -9,7 +9,8 @@ from sklearn.metrics import adjusted_rand_score, average_precision_score, f1_sco
 
 import sare_utils as sare
 from sare_utils.analysis import detection, paper_protocol, paper_tables
-from sare_utils.analysis.ranking import Ranking, holm, ranking_metrics
+from sare_utils.analysis.bootstrap import holm
+from sare_utils.analysis.ranking import METRICS, Ranking
 from sare_utils.errors import CannotCompute
 
 
@@ -66,7 +67,8 @@ def test_weighted_metrics_equal_scikit_learns(seed):
     expected = [
         metric(wrong, score, sample_weight=weights) for metric in (roc_auc_score, average_precision_score)
     ]
-    assert ranking_metrics(wrong, score, weights[:, None].astype(float))[:, 0] == pytest.approx(expected)
+    ours = [metric(wrong, score, weights[:, None].astype(float)).item() for metric in METRICS.values()]
+    assert ours == pytest.approx(expected)
 
 
 def test_intervals_agree_with_scipys_bootstrap_and_respect_groups():
@@ -83,7 +85,9 @@ def test_intervals_agree_with_scipys_bootstrap_and_respect_groups():
 
 
 def test_holm():
-    assert holm([0.01, 0.04, 0.03, 0.9]).tolist() == pytest.approx([0.04, 0.09, 0.09, 0.9])
+    assert list(holm(dict(enumerate([0.01, 0.04, 0.03, 0.9]))).values()) == pytest.approx(
+        [0.04, 0.09, 0.09, 0.9]
+    )
 
 
 def test_a_planted_signal_is_found_and_noise_is_not():
@@ -100,14 +104,16 @@ def test_a_planted_signal_is_found_and_noise_is_not():
 
 def test_folds_keep_a_question_together_and_fit_states_on_training_traces_only():
     traces, steps = invented()
-    cases = sare.Cases(traces.assign(problem_id=traces["id"] // 4), steps)
-    (fold, *_) = folds = detection.make_folds(cases, sare.Analysis(K=4, repeats=1))
+    analysis = sare.Analysis(K=4, repeats=1)
+    cases = sare.Cases(traces.assign(problem_id=traces["id"] // 4), steps, analysis=analysis)
+    (fold, *_) = folds = cases.folds()
     assert all(not set(cases.groups[f.train]) & set(cases.groups[f.test]) for f in folds)
     steps["spectrum"] = [
         s * (50 if i in fold.test else 1) for i, s in zip(steps["id"], steps["spectrum"], strict=True)
     ]
-    changed = sare.Cases(cases.traces, steps).state_features(4, fold.train)
-    assert np.array_equal(changed[fold.train], fold.state_features[fold.train])
+    changed = sare.Cases(cases.traces, steps, analysis=analysis).folds()[0].features
+    assert changed.iloc[fold.train].equals(fold.features.iloc[fold.train])
+    assert not changed.iloc[fold.test].equals(fold.features.iloc[fold.test])
 
 
 def test_traces_without_an_answer_are_left_out_except_as_published():

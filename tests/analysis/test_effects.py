@@ -8,20 +8,19 @@ import pandas as pd
 import pytest
 import torch
 from scipy import stats
-from sklearn.metrics import f1_score, mutual_info_score
+from sklearn.metrics import f1_score
 
 import sare_utils as sare
-from sare_utils.analysis import claims, effect_sizes
+from sare_utils.analysis import effect_sizes, verdicts
+from sare_utils.analysis.bootstrap import mean_draws, summarise
+from sare_utils.analysis.energies import beyond_length
 from sare_utils.analysis.paper_protocol import Protocol
-from sare_utils.analysis.ranking import mean_draws, summarise
-from sare_utils.analysis.state_words import state_guesses, typical_words
-from sare_utils.analysis.states import memory_test
+from sare_utils.analysis.state_words import state_guesses
 from sare_utils.beyond import study
-from sare_utils.locations import RECORDED
-from sare_utils.store.run import load_runs
 from tests.analysis.test_analysis import invented
 from tests.runs.test_runs import QUICK, forbid
 from tests.support import oracle
+from tests.support.chapters import real_run
 
 
 def steps_in_states(seed=0, traces=60):
@@ -62,47 +61,32 @@ def test_copying_a_traces_steps_does_not_narrow_an_interval():
 
 def test_length_is_taken_out():
     length = pd.Series(np.arange(4, 60))
-    assert effect_sizes.beyond_length(1 + np.log(length) ** 2, length).abs().max() < 1e-9
-
-
-@pytest.mark.parametrize("remembers", [False, True])
-def test_the_markov_test(remembers):
-    rng = np.random.default_rng(0)
-    paths = rng.integers(0, 3, (300, 3))
-    for t in (1, 2):
-        source = paths[:, 0 if remembers else t - 1]
-        paths[:, t] = np.where(rng.random(300) < 0.5, source, paths[:, t])
-    steps = pd.DataFrame({"id": np.repeat(range(300), 3), "step": [1, 2, 3] * 300, "state": paths.ravel()})
-    bits, shuffled, p = memory_test(steps)
-    within = [paths[paths[:, 1] == state] for state in range(3)]
-    nats = sum(len(own) / 300 * mutual_info_score(own[:, 0], own[:, 2]) for own in within)
-    assert bits == pytest.approx(nats / np.log(2))
-    assert (p < 0.01 and bits > 3 * shuffled) if remembers else p > 0.05
+    assert beyond_length(1 + np.log(length) ** 2, length).abs().max() < 1e-9
 
 
 def test_words_tell_a_state_only_when_they_differ():
     steps = steps_in_states().assign(tokens_so_far=lambda table: table["step"])
     worded = steps.assign(text="Step 1: now " + steps["state"].map({1: "gather", 2: "compute", 3: "verify"}))
-    assert typical_words(worded) == {1: ["gather"], 2: ["compute"], 3: ["verify"]}
-    assert state_guesses(worded).mean()["words"] == 1 > 2 * state_guesses(worded).mean()["tokens so far"]
+    assert state_guesses(worded)["by_words"].mean() == 1 > 2 * state_guesses(worded)["by_count"].mean()
     counted = steps.assign(text="Step " + steps["state"].astype(str), tokens_so_far=steps["state"])
-    assert state_guesses(counted).mean()["words"] < 0.5 and state_guesses(counted)["tokens so far"].all()
+    assert state_guesses(counted)["by_words"].mean() < 0.5 and state_guesses(counted)["by_count"].all()
 
 
 def test_f1s_draws_start_with_f1():
-    split = Protocol(*invented(), 4).split()
+    split = Protocol(*invented(), sare.Analysis(K=4)).split()
     flags = split.flags(split.scores["Entropy"])
     assert split.f1_draws("Entropy")[0] == pytest.approx(f1_score(split.wrong[split.test], flags))
 
 
 @pytest.fixture(scope="module")
 def real():
-    return load_runs([RECORDED])[0]
+    return real_run()
 
 
-def verdicts(*runs):
-    evidence = [claims.Evidence(run, sare.Analysis(repeats=1)) for run in runs]
-    return {claim.title.partition(":")[0]: claims.judge(claim, evidence) for claim in claims.claims()}
+def judged(*runs):
+    """By claim, the verdict on all the runs."""
+    table = sare.verdicts(runs, sare.Analysis(repeats=1))
+    return {row.key: row for row in table.itertuples()}
 
 
 def test_shuffled_labels_of_a_real_run_give_chance(real):
@@ -117,16 +101,16 @@ def test_shuffled_labels_of_a_real_run_give_chance(real):
         )
 
 
-@pytest.mark.parametrize(("shift", "word"), [(-1, claims.SUPPORTED), (1, claims.AGAINST)])
+@pytest.mark.parametrize(("shift", "word"), [(-1, verdicts.SUPPORTED), (1, verdicts.AGAINST)])
 def test_a_signal_planted_in_a_real_run_is_found_and_judged(real, shift, word):
     labels = np.random.default_rng(0).permutation(real.traces["correct"])
     in_wrong = real.steps["id"].isin(real.traces["id"][~labels])
     steps = real.steps.assign(energy=real.steps["energy"] + shift * in_wrong * real.steps["energy"].std())
-    found = verdicts(replace(real, traces=real.traces.assign(correct=labels), steps=steps))
-    assert found["Finding 2"].word == word
-    assert found["SARE matches or beats confidence"].word == claims.SUPPORTED
-    assert found["SARE matches or beats confidence"].ours.low > 0.8
-    assert found["Finding 3"].word == found["Confidence scores zero on StrategyQA"].word == claims.UNTESTABLE
+    found = judged(replace(real, traces=real.traces.assign(correct=labels), steps=steps))
+    assert found["low_endings"].verdict == word
+    assert found["against_confidence"].verdict == verdicts.SUPPORTED
+    assert found["against_confidence"].low > 0.8
+    assert found["model_ranges"].verdict == found["zeros"].verdict == verdicts.UNTESTABLE
 
 
 def test_an_effect_that_is_only_length_is_partly_supported_and_two_models_differ(real):
@@ -135,9 +119,11 @@ def test_an_effect_that_is_only_length_is_partly_supported_and_two_models_differ
     noise = np.random.default_rng(0).normal(0, 0.01, len(real.steps))
     run = replace(real, traces=traces, steps=real.steps.assign(energy=np.log(real.steps["n_tokens"]) + noise))
     doubled = replace(run, model="other", model_title="other", steps=run.steps.eval("energy = 2 * energy"))
-    found = verdicts(run, doubled)
-    assert found["Finding 2"].word == claims.PARTLY
-    assert found["Finding 3"].word == claims.SUPPORTED and found["Finding 3"].ours.value == pytest.approx(2)
+    found = judged(run, doubled)
+    assert found["low_endings"].verdict == verdicts.PARTLY
+    assert found["model_ranges"].verdict == verdicts.SUPPORTED and found[
+        "model_ranges"
+    ].value == pytest.approx(2)
 
 
 def test_the_economies_match_the_oracle():

@@ -9,11 +9,10 @@ import pandas as pd
 import pytest
 import torch
 from scipy import stats
-from sklearn.calibration import calibration_curve
 from sklearn.metrics import roc_auc_score
 
 import sare_utils as sare
-from sare_utils.analysis import calibration
+from sare_utils.analysis.methods import Method
 from sare_utils.beyond import rivals
 from sare_utils.cli import arguments
 from sare_utils.runs.sharing import share
@@ -138,9 +137,9 @@ def test_a_shared_copy_keeps_the_leaderboard_and_no_question(training, score, tm
     copy = sare.load_run(tmp_path / training.path.parent.name / training.path.name)
     assert "question" not in copy.traces and not list(tmp_path.rglob("pooled.parquet"))
     board = rivals.leaderboard(copy, *rivals.learned_scores([copy], ANALYSIS), ANALYSIS)
-    for name in (rivals.OURS, rivals.PROBE, rivals.TRAINED_ON + runs[1].dataset_title):
+    for name in (Method.OURS, Method.PROBE, rivals.trained_on(runs[1])):
         assert board.estimate(name).value > 0.9, name
-    with pytest.raises(sare.SareError, match="the runs themselves"):
+    with pytest.raises(sare.SareError, match="holds a full run"):
         share(runs, training.path.parents[1], ANALYSIS)
 
 
@@ -151,19 +150,24 @@ def test_shuffled_labels_give_chance_even_when_a_question_repeats(score):
         "shuffled", [row | {"is_correct": right} for row, right in zip(made, labels, strict=True)] * 3
     )
     board = rivals.leaderboard(run, *rivals.learned_scores([run], ANALYSIS), ANALYSIS)
-    for name in (rivals.OURS, rivals.PROBE):
+    for name in (Method.OURS, Method.PROBE):
         assert 0.3 < board.estimate(name).value < 0.62, name
-    assert board.scores[rivals.OURS].std() < 0.15  # and it does not claim to know
+    assert board.scores[Method.OURS].std() < 0.15  # and it does not claim to know
 
 
-def test_calibration_agrees_with_scikit_learns():
-    rng = np.random.default_rng(0)
-    chances = rng.random(1000)
-    wrong = rng.random(1000) < chances**2
-    observed, predicted = calibration_curve(wrong, chances, n_bins=10, strategy="quantile")
-    assert calibration.calibration_error(wrong, chances) == pytest.approx(np.abs(observed - predicted).mean())
-    assert calibration.error_from_noise(chances) < 0.04 < 0.1 < calibration.calibration_error(wrong, chances)
-    assert calibration.precision_at(np.array([1, 0, 1, 0]), np.array([0.9, 0.8, 0.1, 0.2]), 0.5) == 0.5
+def test_layers_reach_the_shared_scores(training, tmp_path):
+    share([training], tmp_path / "whole", ANALYSIS)
+    share([training], tmp_path / "part", ANALYSIS.using(layers="2:3"))
+    whole, part = (
+        pd.read_parquet(next(tmp_path.glob(f"{name}/*/*/scores.parquet"))) for name in ("whole", "part")
+    )
+    moved = set(whole["method"][whole["score"] != part["score"]])
+    assert rivals.alone("depth profile") in moved and Method.OURS not in moved
+
+
+def test_fit_has_no_flag_that_changes_no_chance(training, tmp_path):
+    with pytest.raises(SystemExit):
+        arguments.main(["fit", str(training.path), "--out", str(tmp_path / "d.json"), "--K", "3"])
 
 
 def test_confidence_agrees_with_scipy_and_transformers_own_loss(lm):

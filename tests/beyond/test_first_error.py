@@ -67,6 +67,12 @@ def test_a_planted_sign_is_found_and_shared_as_numbers_alone(labelled, tiny_fold
     assert not any(word in text for text in texts for word in ("Secret", "oven", "Take"))
 
 
+def test_layers_keep_the_labelled_steps_and_change_their_energy(labelled):
+    whole, part = (first_error.step_table(labelled, sare.Analysis(layers=span)) for span in (None, "2:3"))
+    np.testing.assert_allclose(part["energy"], whole["depth_profile"].str[1], rtol=1e-5)
+    assert len(first_error.step_ranking(part).wrong) == whole["judged"].sum()
+
+
 def test_with_no_sign_the_step_detector_is_at_chance_though_traces_repeat(tiny_folder, tmp_path):
     run = scored(tmp_path, tiny_folder, "blank", labelled_rows(100, 1, planted=False) * 3)
     ranking = first_error.step_ranking(first_error.step_table(run, sare.Analysis()))
@@ -186,7 +192,7 @@ def test_resampling_keeps_the_start_spends_the_budget_and_hides_its_questions(
     assert json.loads((run.path / "manifest.json").read_text()) == run.manifest
 
 
-def even_steps(text, ends, mode, supplied):
+def even_steps(text, ends, mode, supplied, prompt):
     from sare_utils.text.steps import Alignment, Span
 
     cuts = range(0, len(ends), 12)

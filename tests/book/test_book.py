@@ -6,25 +6,25 @@ import re
 import shutil
 import subprocess
 import sys
-from dataclasses import fields
 
-import jupytext
 import nbformat
 import pandas as pd
-import papermill
 import pytest
 from playwright.sync_api import sync_playwright
 from pypdf import PdfReader
 
 import sare_utils as sare
-from sare_utils.book import building
+from sare_utils.analysis import paper_tables
 from sare_utils.cli import arguments
-from sare_utils.locations import SOURCES
+from sare_utils.locations import RECORDED, SOURCES
+from sare_utils.store.folder import RunFolder
+from sare_utils.store.run import load_runs
+from tests.support.chapters import CHAPTER, SCRIPTS, outputs, real_run, run_in_process, run_papermill
 
-SCRIPTS = sorted((SOURCES / "notebooks").glob("*.py"))
-CHAPTER = {script.stem[:2]: script for script in SCRIPTS}
+pytestmark = pytest.mark.slow
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PUBLISH = ["--pdf", "--repository", "https://example.invalid/owner/book"]
+POOR = ["one class", "one trace", "no steps"]
 HOSTILE = (
     r'<script>window.hacked=1</script><img src="https://example.invalid/a"> $\nonsense{$ \(\bad\) =1+1 "'
     " `code` ```{raw} html"
@@ -106,7 +106,7 @@ def test_every_page_opens_cleanly_and_fits_a_desktop_and_a_phone(which, visit, r
         assert page.evaluate(
             "[...document.querySelectorAll('article img')].every(i => i.naturalWidth && i.alt)"
         )
-        assert not re.search(r"\bnan\b|Warning|tokens/s", prose(page), re.IGNORECASE), file.name
+        assert not re.search(r"\bnan\b|Edited\.", prose(page), re.IGNORECASE), file.name
         formulas += page.locator("mjx-container").count()
         for width in (390, 1300) if page.locator("article").count() else ():
             page.set_viewport_size({"width": width, "height": 900})
@@ -115,19 +115,18 @@ def test_every_page_opens_cleanly_and_fits_a_desktop_and_a_phone(which, visit, r
     for kind, suffix, twin in (("tables", ".csv", ".tex"), ("figures", ".png", ".pdf")):
         files = list(out.glob(f"{kind}/*/*{suffix}"))
         assert len(files) > 10 and all(file.with_suffix(twin).stat().st_size for file in files)
-    assert not any(str(out) in file.read_text() for file in out.glob("book/_sources/*"))
+    for file in out.glob("book/_sources/*.ipynb"):  # the pages leave out stderr, and these keep it
+        assert str(out) not in file.read_text() and '"stderr"' not in file.read_text(), file.name
 
 
-def test_the_recorded_book_has_both_models_and_the_readme_repeats_its_verdicts(recorded, visit):
-    assert (
-        visit(recorded / "book/index.html")
-        .locator("article blockquote")
-        .first.inner_text()
-        .startswith("These are not")
-    )
-    other = prose(visit(recorded / "book/05_detection-SmolLM2-360M-Instruct.html"))
-    assert "SmolLM2-360M-Instruct on GSM8K (800 traces)" in other and "1.7B" not in other
-    assert all((recorded / f"figures/04_profiles/figure_{number}.pdf").exists() for number in (1, 2, 3))
+def test_the_recorded_book_shows_every_model_on_a_page_and_the_readme_repeats_its_verdicts(recorded, visit):
+    front = visit(recorded / "book/index.html")
+    assert front.locator("article blockquote").first.inner_text().startswith("These are not")
+    assert "worked out here" not in prose(front) and "was changed" not in prose(front)
+    detection = prose(visit(recorded / "book/05_detection.html"))
+    assert all(run.model_title in detection for run in load_runs([RECORDED]))
+    numbers = {paper_tables.FIGURE_OF.get(run.dataset) for run in load_runs([RECORDED])} - {None}
+    assert all((recorded / f"figures/04_profiles/figure_{number}.pdf").exists() for number in numbers)
     assert len(list(recorded.glob("tables/0[156]_*[ns]/table_*_printed.tex"))) == 10
     verdicts = pd.read_csv(recorded / "tables/00_front/verdicts.csv", index_col=0)
     rows = (SOURCES / "README.md").read_text().splitlines()
@@ -152,7 +151,7 @@ def test_the_pdf_holds_every_chapter_with_its_figures_and_its_maths(recorded):
     text = " ".join(" ".join(page.extract_text() for page in pages).split())
     for script in SCRIPTS:
         assert re.search(r"^# # (.{20})", script.read_text(), re.M)[1] in text
-    assert sum(len(page.images) for page in pages) > 30
+    assert sum(len(page.images) for page in pages) > 25
     assert r"\sum_" in CHAPTER["02"].read_text() and r"\sum_" not in text
 
 
@@ -168,19 +167,29 @@ def assert_text_stays_text(out, visit):
     assert not any(re.search(r'(^|,)"?=', table.read_text(), re.M) for table in out.glob("tables/*/*.csv"))
 
 
-@pytest.mark.parametrize("case", ["one class", "one trace", "no steps"])
-def test_a_poor_run_gives_a_book_that_says_so_and_keeps_text_as_text(built, visit, tmp_path, case):
-    folder = shutil.copytree(next(built.glob("runs/*/*")), tmp_path / "run")
-    traces = pd.read_parquet(folder / "traces.parquet").assign(
-        correct=False, correct_paper=False, response=HOSTILE
-    )
-    traces = {"one class": traces, "one trace": traces[:1], "no steps": traces.assign(n_steps=0)}[case]
-    traces.to_parquet(folder / "traces.parquet")
-    pd.read_parquet(folder / "steps.parquet").assign(text="=" + HOSTILE).to_parquet(folder / "steps.parquet")
-    manifest = json.loads((folder / "manifest.json").read_text())
-    manifest["generation"]["dataset"] = HOSTILE
-    (folder / "manifest.json").write_text(json.dumps(manifest))
-    assert arguments.main(["book", str(folder), "--out", str(tmp_path), "--layers", "2:30"]) == 0
+def poor_run(folder, case):
+    run = real_run(48)
+    RunFolder(folder).put("steps", run.steps.assign(text="=" + HOSTILE))
+    traces = run.traces.assign(correct=False, correct_paper=False, response=HOSTILE)
+    poor = {"one class": traces, "one trace": traces[:1], "no steps": traces.assign(n_steps=0)}
+    RunFolder(folder).put("traces", poor[case])
+    generation = run.manifest["generation"] | {"dataset": HOSTILE}
+    (folder / "manifest.json").write_text(json.dumps(run.manifest | {"generation": generation}))
+    return str(folder)
+
+
+@pytest.mark.parametrize("case", POOR)
+def test_every_chapter_runs_on_a_poor_run_and_says_what_it_cannot_compute(tmp_path, monkeypatch, case):
+    stored = poor_run(tmp_path / "run", case)
+    for script in SCRIPTS:
+        shown = run_in_process(script, monkeypatch, stored=stored, out=tmp_path)
+        assert not re.search(r"\bnan\b", re.sub(r'src="data:.*?"', "", shown), re.IGNORECASE), script.name
+        assert not "04" <= script.stem < "08" or "Cannot be computed" in shown
+
+
+def test_poor_runs_give_a_book_that_keeps_text_as_text(visit, tmp_path):
+    folders = [poor_run(tmp_path / "runs" / case, case) for case in POOR]
+    assert arguments.main(["book", *folders, "--out", str(tmp_path), "--layers", "2:20"]) == 0
     assert_text_stays_text(tmp_path, visit)
 
 
@@ -210,70 +219,32 @@ def test_scored_traces_with_hardly_a_label_give_a_book_of_what_needs_none(tiny_f
     assert len(list(tmp_path.glob("runs/*/*"))) == 2
 
 
-@pytest.mark.parametrize(
-    ("cell", "shown"),
-    [
-        ("# %%\nshare = 1 / 0", r"share = 1 / 0[\s\S]*ZeroDivisionError"),
-        ("# %% [markdown]\n# [a](nowhere.md)", "nowhere"),
-    ],
-)
-def test_a_failing_notebook_or_a_warning_fails_the_build_and_keeps_the_last_book(
-    built, tmp_path, cell, shown
-):
-    for folder in ("book", "notebooks"):
-        (tmp_path / folder).mkdir()
-    (tmp_path / "book/_config.yml").write_text('execute: {execute_notebooks: "off"}')
-    contents = "format: jb-book\nroot: status\nparts: [{chapters: [{file: broken}]}]"
-    (tmp_path / "book/_toc.yml").write_text(contents)
-    (tmp_path / "notebooks/broken.py").write_text(f"# %% [markdown]\n# # Broken\n\n{cell}")
-    with pytest.raises(sare.SareError, match=shown):
-        building.build([], built, building.Build(sources=tmp_path))
-    assert (built / "book/05_detection.html").exists()
-
-
-def run_papermill(folder, script, *parameters):
-    """As the README has it: pair the script with a notebook, then call papermill's own command."""
-    nbformat.write(jupytext.read(script), folder / "in.ipynb")
-    command = [sys.executable, "-m", "papermill", "in.ipynb", "out.ipynb", *parameters]
-    return subprocess.run(
-        command, cwd=folder, capture_output=True, text=True, env=os.environ | {"JUPYTER_PREFER_ENV_PATH": "1"}
-    )
-
-
 def test_plain_papermill_runs_another_model_and_later_chapters_read_it(tmp_path):
     asked = ["-p", "model", SMALL, "-p", "n", "4", "-p", "max_new_tokens", "96", "-p", "retries", "0"]
     assert run_papermill(tmp_path, CHAPTER["01"], *asked).returncode == 0
     assert "tokens/s" in (tmp_path / "out.ipynb").read_text()
     for parameters in ([], ["-p", "model", SMALL, "-p", "K", "2"]):
         assert run_papermill(tmp_path, CHAPTER["03"], *parameters).returncode == 0
-        output = (tmp_path / "out.ipynb").read_text()
+        output = outputs(tmp_path)
         assert "SmolLM2-135M-Instruct on built-in problems (4 traces)" in output and "tokens/s" not in output
+    assert len(pd.read_csv(next(tmp_path.glob("output/tables/03_states/transitions-*.csv")))) == 2
     assert len(list(tmp_path.glob("output/runs/*/*"))) == 1
 
 
 def test_a_chapter_runs_alone_on_a_recorded_dataset_with_no_model(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "no-models"))
-    asked = ["-p", "datasets", "csqa", "-p", "K", "5", "-p", "layers", "2:23"]
-    assert run_papermill(tmp_path, CHAPTER["04"], *asked).returncode == 0
+    run = real_run()
+    asked = ["-p", "model", run.model, "-p", "datasets", run.dataset, "-p", "K", 3, "-p", "layers", "2:23"]
+    assert run_papermill(tmp_path, CHAPTER["04"], *asked, "-r", "n", 100).returncode == 0
+    assert f"{run.label} (100 traces)" in outputs(tmp_path)
     shares = pd.read_csv(tmp_path / "output/tables/04_profiles/variance_shares.csv", index_col=0)
-    assert shares.index.tolist() == ["CSQA"] and shares["highest state"].item() <= 5
-    assert pd.read_csv(tmp_path / "output/tables/04_profiles/energy_ranges.csv")["terms"].tolist() == [21, 21]
+    assert shares["by chance"].item() == pytest.approx(
+        (3 - 1) / (len(sare.measured_steps(real_run(100))) - 1)
+    )
+    assert pd.read_csv(tmp_path / "output/tables/04_profiles/energy_ranges.csv")["terms"].item() == 21
 
 
 def test_a_misspelt_parameter_is_an_error(tmp_path):
     result = run_papermill(tmp_path, CHAPTER["01"], "-p", "modle", SMALL)
     assert result.returncode == 1 and "no parameter modle. Did you mean model?" in result.stderr
-
-
-@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
-def test_every_setting_is_a_parameter_that_papermill_sees(script, tmp_path):
-    nbformat.write(jupytext.read(script), tmp_path / "in.ipynb")
-    declared = set(papermill.inspect_notebook(str(tmp_path / "in.ipynb")))
-    assert {
-        "model",
-        "datasets",
-        "out",
-        "stored",
-        *(setting.name for setting in fields(sare.Settings)),
-    } <= declared

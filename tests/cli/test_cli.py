@@ -72,8 +72,8 @@ def test_paper_runs_its_18_cells_on_stand_ins(tmp_path, monkeypatch, capsys):
         (m, d) for m in folders for d in PAPER_DATASETS
     )
     assert "gemma-3-4b-it on GSM8K: 1 traces" in capsys.readouterr().out
-    page = (tmp_path / "out/book/05_detection-Phi-4-mini-instruct.html").read_text()
-    assert "Cannot be computed" in page and "runs of Phi-4-mini-instruct on GSM8K" in page
+    page = (tmp_path / "out/book/05_detection.html").read_text()
+    assert "Cannot be computed" in page and "; Phi-4-mini-instruct on GSM8K" in page
     assert "These are not the paper" not in re.sub(
         r"(?s)<details.*?</details>", "", (tmp_path / "out/book/index.html").read_text()
     )

@@ -179,7 +179,7 @@ def test_reading_a_run_and_the_help_load_neither_torch_nor_transformers(run):
     code = (
         "import sys, sare_utils as sare, sare_utils.cli.arguments as cli; cli._parser().format_help();"
         "assert 'pandas' not in sys.modules; sare.load_run(sys.argv[1]);"
-        "sare.detect; import sare_utils.book.chapter;"
+        "sare.detect; sare.Page;"
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code, run().path]).returncode == 0

@@ -1,0 +1,88 @@
+"""Every score for wrong answers or wrong steps: its name, its colour and its cost, in one table."""
+
+from enum import Enum, StrEnum
+
+
+class Family(Enum):
+    """What a score looks at. Each family keeps one colour in every figure."""
+
+    CONTROL = "#949494"
+    RIVAL = "#333333"
+    ENERGY = "#029e73"
+    OURS = "#cc78bc"
+
+
+class Method(StrEnum):
+    """A score. Code names a member; a member's value is its key in a `Ranking` and in stored files.
+
+    A value never changes. `label` is what a reader sees, `colour` is the family's, `needs` is what the score
+    is computed from, and `passes` is its cost in forward passes over the response.
+    """
+
+    label: str
+    colour: str
+    needs: str
+    passes: int
+
+    def __new__(cls, key: str, family: Family, needs: str = "", passes: int = 1, label: str = "") -> "Method":
+        method = str.__new__(cls, key)
+        method._value_ = key
+        method.label, method.colour, method.needs, method.passes = label or key, family.value, needs, passes
+        return method
+
+    # The paper's detectors and baselines, and our controls for them.
+    SARE_AND_COUNT = "SARE + count", Family.ENERGY, "every layer, labels"
+    SARE = "SARE", Family.ENERGY, "every layer, labels"
+    TOKEN_COUNT = "Token count", Family.RIVAL, "the text", 0
+    LOG_PROBABILITY = "Log-probability", Family.RIVAL, "logits"
+    ENTROPY = "Entropy", Family.RIVAL, "logits"
+    PERPLEXITY = "Perplexity", Family.RIVAL, "logits"
+    SELF_CERTAINTY = "Self-certainty", Family.RIVAL, "logits"
+    BASELINES = "All baselines", Family.RIVAL, "logits, labels"
+    BASELINES_AND_SARE = "All baselines + SARE", Family.ENERGY, "logits, every layer, labels"
+    SHUFFLED = "SARE, shuffled traces", Family.CONTROL
+    FLAG_EVERYTHING = "Flag everything", Family.CONTROL, "nothing", 0
+
+    # Rivals from other papers, and our detector.
+    QUESTION_LENGTH = "Question length", Family.RIVAL, "the question", 0
+    LEAST_LOG_PROBABILITY = "Least log-probability", Family.RIVAL, "logits"
+    DEEPCONF = "DeepConf", Family.RIVAL, "logits"
+    COE_R = "CoE-R", Family.RIVAL, "every layer"
+    COE_C = "CoE-C", Family.RIVAL, "every layer"
+    DEEP_THINKING = "Deep-Thinking Ratio", Family.RIVAL, "logits of most layers"
+    PROBE = "Linear probe", Family.RIVAL, "one layer, labels"
+    OURS = "Ours", Family.OURS, "logits, two layers, labels"
+
+    # The other designs that we tried for it. Each adds to length and confidence.
+    PLAIN = "length and confidence", Family.RIVAL
+    PLAIN_AND_GEOMETRY = "with geometry", Family.ENERGY
+    PLAIN_AND_MEAN_STATES = "with the mean states", Family.RIVAL
+    PLAIN_AND_LATE_STATES = "with the late states", Family.RIVAL
+    PLAIN_AND_ALL_STATES = "with all states", Family.RIVAL
+    EVERYTHING = "with everything", Family.ENERGY
+
+    # Scores of single steps.
+    LOW_ENERGY = "Low energy", Family.ENERGY
+    LOW_DEBIASED_ENERGY = "Low debiased energy", Family.ENERGY
+    STEP_LENGTH = "Step length", Family.RIVAL
+    POSITION = "Position", Family.RIVAL
+    PLACE = "Length and position", Family.RIVAL
+    STEP_CONFIDENCE = "Confidence", Family.RIVAL
+    STEP_GEOMETRY = "Geometry", Family.ENERGY
+    PLACE_AND_GEOMETRY = "Length, position, geometry", Family.ENERGY
+    HIDDEN_STATES = "Hidden states", Family.RIVAL
+    OURS_AND_GEOMETRY = "Ours, with geometry", Family.OURS
+
+
+CONFIDENCES = [Method.LOG_PROBABILITY, Method.ENTROPY, Method.PERPLEXITY, Method.SELF_CERTAINTY]
+_BY_KEY: dict[object, Method] = {method.value: method for method in Method}
+
+
+def label_of(key: object) -> str:
+    """What to show for a `key`, which may be a method's."""
+    return _BY_KEY[key].label if key in _BY_KEY else str(key)
+
+
+def colour_of(key: object) -> str:
+    """A method's colour, or the rivals' for any other `key`."""
+    return _BY_KEY[key].colour if key in _BY_KEY else Family.RIVAL.value

@@ -1,0 +1,13 @@
+"""The Jupyter kernel that executes a chapter in a build."""
+
+from ipykernel.kernelspec import get_kernel_dict
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.manager import AsyncKernelManager
+
+
+class OwnKernel(AsyncKernelManager):
+    """This Python, whatever kernels are installed, on one thread, since chapters run side by side."""
+
+    @property
+    def kernel_spec(self) -> KernelSpec:
+        return KernelSpec(**get_kernel_dict(), env={"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"})

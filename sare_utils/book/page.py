@@ -1,0 +1,255 @@
+"""Show a chapter's results, and save them."""
+
+import base64
+import re
+from collections.abc import Callable, Iterable, Mapping
+from html import escape
+from io import BytesIO
+from typing import Any, TypeVar
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+from IPython.display import HTML, Markdown, display
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
+
+from sare_utils.analysis import paper_tables
+from sare_utils.analysis.bootstrap import Estimate
+from sare_utils.analysis.claims import claims
+from sare_utils.analysis.energies import how_to_add, with_energy
+from sare_utils.analysis.ranking import FEW, Ranking, has_few
+from sare_utils.analysis.verdicts import UNTESTABLE, judge
+from sare_utils.book import reports, style, tables
+from sare_utils.book.choices import Choices
+from sare_utils.book.exports import OwnFiles
+from sare_utils.book.sentences import in_words
+from sare_utils.book.viewer import trace_html
+from sare_utils.columns import Row
+from sare_utils.errors import CannotCompute, SareError
+from sare_utils.inputs.problems import digest
+from sare_utils.store.comparing import by_model
+from sare_utils.store.run import Run
+
+T = TypeVar("T")
+
+
+class Page:
+    """Shows the results of the chapter `name`, such as "04_profiles", which works on these `choices`.
+
+    It starts by saying which runs they are, unless `quiet`. Tables and figures are also saved, in the
+    chapter's folders under OUT/tables and OUT/figures, in place of its earlier ones for the same models.
+    """
+
+    def __init__(self, name: str, choices: Choices, quiet: bool = False) -> None:
+        self.choices = choices
+        owner = digest(sorted({run.model for run in choices.all_runs}))
+        self.folder = _folder_for(_file_name(name), owner, choices)
+        self._tables = OwnFiles(choices.out / "tables" / self.folder, choices.out)
+        self._figures = OwnFiles(choices.out / "figures" / self.folder, choices.out)
+        self._tables.clear(owner)
+        self._figures.clear(owner)
+        parameters = reports.changed_parameters(choices.initial)
+        self._report = reports.Report(name, reports.basis_of(choices), parameters)
+        self._save_report()
+        self._said_left_out: list[Run] = []
+        style.use_book_style()
+        if not quiet:
+            self.say_sources()
+        if self.folder != _file_name(name):
+            self.say(f"*The tables and figures for these models are saved in folders named `{self.folder}`.*")
+
+    def say(self, text: str) -> None:
+        """Show some Markdown `text`."""
+        display(Markdown(text))
+
+    def say_sources(self) -> None:
+        """Say which runs the chapter works on."""
+        runs = self.choices.runs
+        models = [
+            f"{model} on " + in_words(f"{run.dataset_title} ({len(run.traces)} traces)" for run in own)
+            for model, own in by_model(dict.fromkeys(runs)).items()
+        ]
+        kind = "recorded runs" if all(run.is_recorded for run in runs) else "runs"
+        self.say(f"*Computed from {kind} of {'; '.join(models)}.*")
+        for notice in dict.fromkeys([self.choices.note, *(run.authorship for run in runs)]):
+            if notice:
+                self.say(f"> {notice}")
+        self._say_left_out()
+
+    def _say_left_out(self) -> None:
+        left_out, energy = self.choices.left_out, self.choices.analysis.energy
+        if left_out and left_out != self._said_left_out:
+            names = in_words(run.label for run in left_out)
+            self.say(f"> **Left out**, since they lack `{energy}`: {names}. {how_to_add(energy)}")
+        self._said_left_out = left_out
+
+    def each(self, compute: Callable[[Any], T], of: Mapping[Any, Any] | None = None) -> dict[Any, T]:
+        """`compute(run)` for each run, or `compute(value)` for each value `of` an earlier result, by run.
+
+        Where the data is too little, it says so and leaves that run out.
+        """
+        self._say_left_out()
+        results = {}
+        for key, value in ({run: run for run in self.choices.runs} if of is None else of).items():
+            try:
+                results[key] = compute(value)
+            except CannotCompute as reason:
+                self.say(f"> **Cannot be computed** for {getattr(key, 'label', key)}: {reason}.")
+        return results
+
+    def counted(self, rankings: Mapping[Run, Ranking]) -> dict[Run, Ranking]:
+        """Those `rankings` that have enough right and wrong answers to go into a mean. Names the rest."""
+        enough = {run: ranking for run, ranking in rankings.items() if not has_few(ranking.wrong)}
+        if few := [run.label for run in rankings if run not in enough]:
+            self.say(f"*Left out of means, with under {FEW} right or {FEW} wrong answers: {in_words(few)}.*")
+        return enough
+
+    def table(self, name: str, results: tables.Results, caption: str, digits: int = 2) -> None:
+        """Show `results` as a table under a `caption`, to so many `digits`, and `save` it as `name`."""
+        if len(results) == 0:
+            self.say("> **Cannot be computed** for any run, so there is no table.")
+            return
+        self.save(name, results, caption, digits)
+        display(HTML(tables.to_html(tables.as_table(results), caption, digits)))
+
+    def save(self, name: str, results: tables.Results, caption: str, digits: int = 2) -> None:
+        """Save `results` as `name`: in full as CSV, and as LaTeX with a `caption`, to so many `digits`.
+
+        They are a DataFrame, or a dict with a row or a DataFrame for each run.
+        """
+        if len(results):
+            table, stem = tables.as_table(results), _file_name(name)
+            self._tables.write(f"{stem}.csv", tables.to_csv(table).encode())
+            self._tables.write(f"{stem}.tex", tables.to_latex(table, caption, digits).encode())
+
+    def name_for(self, name: str, run: Run) -> str:
+        """The `name` of a table or figure that each `run` has one of."""
+        several_models = len({each.checkpoint for each in self.choices.runs}) > 1
+        return f"{name}-{run.label if several_models else run.dataset_title}"
+
+    def printed(self, metric: str, numbers: Iterable[int]) -> None:
+        """Show the paper's own tables of a `metric` with these `numbers`, folded away, and save them."""
+        shown, numbers = "", list(numbers)
+        for number in numbers:
+            table = paper_tables.with_dummy(number).dropna()
+            caption = (
+                f"Table {number}, as printed: {metric} for {table.index[0][0]}. The last column is ours."
+            )
+            self.save(f"table_{number}_printed", table.droplevel("model"), caption, 3)
+            shown += tables.to_html(table.droplevel("model"), caption, 3)
+        summary = f"The paper's Tables {numbers[0]} to {numbers[-1]}, beside flagging every answer"
+        display(HTML(f'<details class="sare-printed"><summary>{summary}</summary>{shown}</details>'))
+
+    def figure(self, name: str, drawn: Figure | Axes, caption: str) -> None:
+        """Show what was `drawn` above a `caption`, and save it as `name`, in PNG and PDF."""
+        figure: Any = drawn if isinstance(drawn, Figure) else drawn.figure
+        plt.close(figure)  # or Jupyter would show it again
+        if not figure.axes:
+            self.say("> **Cannot be computed** for any run, so there is no figure.")
+            return
+        images = {}
+        for suffix in ("png", "pdf"):
+            images[suffix] = BytesIO()
+            # A figure with no layout of its own may have labels outside its edge.
+            edge = "tight" if figure.get_layout_engine() is None else None
+            figure.savefig(images[suffix], format=suffix, dpi=170, bbox_inches=edge)
+            if edge is None:
+                figure.set_layout_engine("none")  # laid out once is enough
+            self._figures.write(f"{_file_name(name)}.{suffix}", images[suffix].getvalue())
+        png = base64.b64encode(images["png"].getvalue()).decode()
+        display(
+            HTML(
+                '<figure class="sare-figure tex2jax_ignore mathjax_ignore">'
+                f'<img src="data:image/png;base64,{png}" alt="{escape(_alt_text(figure))}" '
+                f'style="width:100%;max-width:50em"><figcaption>{escape(caption)}</figcaption></figure>'
+            )
+        )
+
+    def trace(self, run: Run, trace_id: str, steps: pd.DataFrame | None = None) -> None:
+        """Show the trace `trace_id` of a `run`. `steps` replace the run's, say to show their states."""
+        analysis = self.choices.analysis
+        trace = run.traces[run.traces["id"] == trace_id].iloc[0]
+        if steps is None:
+            steps = with_energy(run.steps, analysis) if run in self.choices.runs else run.steps
+        first_layer = analysis.first_layer if "whole_depth_profile" in steps else 1
+        display(HTML(trace_html(trace, steps, first_layer)))
+
+    def compare(self, what: str, ours: ArrayLike, library: ArrayLike) -> None:
+        """Say whether `ours`, a chapter's own result for `what`, equals the `library`'s.
+
+        A difference is no error: it is how an edit shows. The front page is told of it.
+        """
+        ours, library = np.asarray(ours, float), np.asarray(library, float)
+        edit = f"its own {what}"
+        self._report.edits = [other for other in self._report.edits if other != edit]
+        if ours.shape == library.shape and np.allclose(ours, library, equal_nan=True):
+            self.say(f"✓ This agrees with the library's {what}.")
+        else:
+            self.say(f"> **Edited.** This differs from the library's {what}.")
+            self._report.edits.append(edit)
+        self._save_report()
+
+    def headline(self, text: str) -> None:
+        """Show some Markdown `text`, and hand it to the front page too."""
+        self.say(text)
+        if text not in self._report.headlines:
+            self._report.headlines.append(text)
+        self._save_report()
+
+    def verdict(self, claim: str, evidence: Mapping[Run, Any], **definitions: Any) -> None:
+        """Judge the `claim` with that key on the `evidence` of each run, and hand that to the front page.
+
+        `definitions` replace the library's, such as `statistic=` the chapter's own function.
+        """
+        if claim not in claims():
+            raise SareError(f"There is no claim {claim}. The claims are: {', '.join(claims())}.")
+
+        def evidence_of(run: Run) -> Any:
+            if run not in evidence:
+                raise CannotCompute("it has no result")
+            return evidence[run]
+
+        rows = judge(claim, self.choices.runs, evidence_of, **definitions)
+        self._report.verdicts[claim] = rows
+        self._save_report()
+        about = claims()[claim]
+        if all(row["verdict"] == UNTESTABLE for row in rows):
+            self.say(f"> **{about.title}.** {UNTESTABLE}: it needs {about.needs}.")
+            return
+        caption = f"{about.title}? We measure {about.statistic}. It must {about.rule}."
+        shown = {row["model"]: _verdict_row(row, about.unit) for row in rows if row["verdict"] != UNTESTABLE}
+        untested = [row["model"] for row in rows if row["verdict"] == UNTESTABLE]
+        if untested and len(untested) < len(rows) - 1:
+            caption += f" {in_words(untested)} cannot test it."
+        self.table(f"verdict-{claim}", shown, caption)
+
+    def _save_report(self) -> None:
+        self._report.method = reports.changed_method(self.choices.analysis)
+        self._tables.write(reports.FILE, self._report.as_bytes())
+
+
+def _verdict_row(row: Row, unit: str) -> Row:
+    ours = Estimate(row["value"], row["low"], row["high"], np.nan)
+    return {unit: ours, "control": row["control"], "verdict": row["verdict"]}
+
+
+def _folder_for(chapter: str, owner: str, choices: Choices) -> str:
+    """The chapter's plain name, unless that folder holds other models' results."""
+    models = _file_name("-".join(dict.fromkeys(run.model_title for run in choices.all_runs)))[:100]
+    for name in (chapter, f"{chapter}-{models}"):
+        if OwnFiles(choices.out / "tables" / name, choices.out).owner in (None, owner):
+            return name
+    return f"{chapter}-{models}-{owner[:8]}"
+
+
+def _alt_text(figure: Figure) -> str:
+    last = figure.axes[-1]
+    labels = [figure.get_supylabel() or last.get_ylabel(), figure.get_supxlabel() or last.get_xlabel()]
+    plotted = " against ".join(" ".join(label.replace("$", "").split()) for label in labels if label)
+    return f"A chart of {plotted}." if plotted else "A diagram, which the caption describes."
+
+
+def _file_name(name: str) -> str:
+    return re.sub(r"[^\w.]+", "-", name).strip("-.")
