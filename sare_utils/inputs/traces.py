@@ -126,9 +126,9 @@ def _records(
         return tool_logs.harness_traces(table.rows), True
     columns = trace_columns(table, named)
     records, has_lists = [], holds_lists(columns)
-    rows = columns.by_role(kind)
-    positions_to_letters([record for _, record in rows if "is_correct" not in record])
-    for row, (place, record) in enumerate(rows):
+    given = columns.by_role(kind)
+    positions_to_letters([record for _, record in given if "is_correct" not in record])
+    for row, (place, record) in enumerate(given):
         with at_row(place):
             record["id"] = row_id(record.get("id", row))
             records += [(place, each) for each in (_one_for_each(record) if has_lists else [record])]
