@@ -31,11 +31,8 @@ _VERDICTS = {
 }
 # Beside a list of responses, these roles hold a list too, with an item for each response.
 _EACH_RESPONSES = ("is_correct", "thinking", "first_error_step", "steps", "step_roles", "token_ids")
-# A scored run is named after these columns, in this order.
-_IDENTITY = (
-    "id row problem_id question prompt messages response steps token_ids correct first_error_step written_by "
-    "unmeasured gold kind choices aliases correct_paper answer parsed"
-)
+# A scored run is named after what the file says, so that a new grader does not make a new run.
+_GRADED = ["correct", "correct_paper", "answer", "parsed"]
 
 
 def load_traces(
@@ -69,8 +66,7 @@ def load_traces(
         settle_golds(traces, kind, each_its_own=True)
     _make_ids_unique([trace for _, trace in traces])
     found = pd.DataFrame([trace | _graded(trace) for _, trace in traces], dtype=object)
-    last = found.columns.drop(_IDENTITY.split())
-    found = found[[*_IDENTITY.split(), *last]].astype({"row": int, "parsed": bool, "from_harness": bool})
+    found = found.astype({"row": int, "parsed": bool, "from_harness": bool})
     return found if found["step_roles"].notna().any() else found.drop(columns="step_roles")
 
 
@@ -80,14 +76,8 @@ def traces_name(file: Source, traces: pd.DataFrame) -> str:
 
 
 def traces_digest(traces: pd.DataFrame) -> str:
-    """What tells one result of `load_traces` from another. A later column counts only where it adds to it."""
-    rows = traces[_IDENTITY.split()].to_numpy().tolist()
-    for row, trace in zip(rows, traces.to_dict("records"), strict=True):
-        if trace.get("step_roles"):
-            row.append(trace["step_roles"])
-        if trace["given_correct"] not in (None, trace["correct"]):
-            row.append(trace["given_correct"])
-    return digest([digest(row) for row in rows])
+    """What tells one result of `load_traces` from another."""
+    return digest([digest(row) for row in traces.drop(columns=_GRADED).to_dict("records")])
 
 
 def _standing_verdict(given: bool | None, ours: bool | None, from_harness: bool) -> bool | None:

@@ -229,11 +229,12 @@ def test_the_chosen_and_the_unused_columns_are_logged(load, caplog):
     assert said in caplog.text
 
 
-def test_a_file_keeps_the_digest_that_names_its_stored_runs(load):
-    row = {"id": "a", "question": QUESTION, "steps": [RIGHT], "gold": "42", "is_correct": False}
-    assert traces_digest(load([row])) == "626dbfb26f81182c"  # as version 0.3.0 computes it
-    labelled = [traces_digest(load([row | {"step_roles": [role]}])) for role in ("Read", "Plan")]
-    assert len({"626dbfb26f81182c", *labelled}) == 3
+def test_a_files_digest_follows_what_it_says_and_not_our_grader(load):
+    row = {"id": "a", "question": QUESTION, "steps": [RIGHT], "gold": "42"}
+    traces = load([row])
+    assert traces_digest(traces.assign(correct=False, answer="7", parsed=False)) == traces_digest(traces)
+    changes = [{}, {"is_correct": True}, {"gold": "7"}, {"step_roles": ["Read"]}, {"step_roles": ["Plan"]}]
+    assert len({traces_digest(load([row | change])) for change in changes}) == len(changes)
 
 
 def test_the_written_cases(real_data, load):
