@@ -1,6 +1,7 @@
 """Find a model's files, and say quickly why the Hub will not give them."""
 
 import hashlib
+import json
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
@@ -11,6 +12,8 @@ from sare_utils.errors import SareError
 
 PATIENCE_SECONDS = 8
 _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.txt"]
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+IN_MEMORY = "loaded-"  # starts the revision of a model that the user loaded, and may have changed
 T = TypeVar("T")
 
 
@@ -39,18 +42,50 @@ def model_name(model: str | Path) -> str:
 
 
 def folder_revision(name: str) -> str | None:
-    """A stamp that changes when a model folder's files do. None for a Hub id."""
+    """A stamp that changes when a model folder's files do, or an adapter's base. None for a Hub id."""
     if not Path(name).is_dir():
         return None
-    files = sorted(file for pattern in _MODEL_FILES for file in Path(name).glob(pattern))
-    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    stamps: list[object] = _file_stamps(Path(name))
+    if base := adapter_base(Path(name)):
+        cached = None if Path(base[0]).is_dir() else _cached_folder(*base)
+        stamps.append(cached.name if cached else _file_stamps(Path(base[0])))
     return hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]
 
 
+def _file_stamps(folder: Path) -> list[object]:
+    files = sorted(file for pattern in _MODEL_FILES for file in folder.glob(pattern))
+    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+
+
+def adapter_base(folder: Path) -> tuple[str, str | None] | None:
+    """The name and revision of the model that the adapter in a `folder` changes. None for a whole model."""
+    if not (folder / ADAPTER_CONFIG).exists():
+        return None
+    if not (folder / ADAPTER_WEIGHTS).exists():
+        raise SareError(f"The adapter in {folder} has no {ADAPTER_WEIGHTS}. Pickled weights are not loaded.")
+    if _has_whole_weights(folder):  # transformers puts the two together
+        return None
+    try:
+        config = json.loads((folder / ADAPTER_CONFIG).read_text(encoding="utf-8"))
+        if not (base := config["base_model_name_or_path"]):
+            raise ValueError("It names none.")
+        return model_name(base), config.get("revision")
+    except (ValueError, KeyError, TypeError) as error:
+        raise SareError(
+            f"Cannot find the base model of the adapter in {folder}. Set base_model_name_or_path in its "
+            f"{ADAPTER_CONFIG}. ({error})"
+        ) from error
+
+
 def fetch_model(name: str, revision: str | None = None) -> tuple[Path, str]:
-    """The folder that holds the model, and its revision."""
-    if stamp := folder_revision(name):
-        return Path(name), stamp
+    """The folder that holds the model, and its revision. An adapter's base is fetched too."""
+    folder = _fetch(name, revision)
+    if base := adapter_base(folder):
+        _fetch(*base)
+    return folder, folder_revision(name) or folder.name
+
+
+def _fetch(name: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
     if (folder := local_copy(name, revision)) is None:
@@ -62,20 +97,14 @@ def fetch_model(name: str, revision: str | None = None) -> tuple[Path, str]:
         except Exception as error:
             raise SareError(f"The download of {name} failed ({error}). Run again to resume it.") from error
         folder = Path(found)
-    return folder, folder.name
+    return folder
 
 
 def local_copy(name: str, revision: str | None = None) -> Path | None:
     """The model's folder, or None if the Hub has it to download. Raises if there is neither."""
     if Path(name).is_dir():
         return Path(name)
-    from huggingface_hub import errors, try_to_load_from_cache
-
-    try:
-        config = try_to_load_from_cache(name, "config.json", revision=revision)
-    except errors.HFValidationError as error:
-        raise SareError(f"{name!r} is neither a folder nor a Hub id such as owner/name.") from error
-    folder = Path(config).parent if isinstance(config, str) and _has_weights(Path(config).parent) else None
+    folder = _cached_folder(name, revision)
     small_files = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
     if folder and all((folder / file).exists() for file in small_files):
         return folder
@@ -88,7 +117,24 @@ def local_copy(name: str, revision: str | None = None) -> Path | None:
     return None
 
 
-def _has_weights(folder: Path) -> bool:
+def _cached_folder(name: str, revision: str | None) -> Path | None:
+    """Where the Hub's cache has the model's weights, if it does."""
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    try:
+        config, adapter = (
+            try_to_load_from_cache(name, file, revision=revision) for file in ("config.json", ADAPTER_CONFIG)
+        )
+    except errors.HFValidationError as error:
+        raise SareError(f"{name!r} is neither a folder nor a Hub id such as owner/name.") from error
+    if isinstance(config, str) and _has_whole_weights(Path(config).parent):
+        return Path(config).parent
+    if isinstance(adapter, str) and Path(adapter).with_name(ADAPTER_WEIGHTS).exists():
+        return Path(adapter).parent
+    return None
+
+
+def _has_whole_weights(folder: Path) -> bool:
     shards = list(folder.glob("model-*-of-*.safetensors"))
     has_shards = bool(shards) and len(shards) == int(shards[0].stem.rsplit("-", 1)[1])
     return has_shards or (folder / "model.safetensors").exists()
@@ -98,8 +144,14 @@ def _check_access(name: str, revision: str | None = None) -> None:
     """Raise, with the way out, unless the Hub would serve this model."""
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
+    def ask() -> None:
+        try:
+            get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision))
+        except errors.EntryNotFoundError:
+            get_hf_file_metadata(hf_hub_url(name, ADAPTER_CONFIG, revision=revision))
+
     try:
-        promptly(lambda: get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision)))
+        promptly(ask)
     except errors.HfHubHTTPError as error:
         if isinstance(error, errors.GatedRepoError) or error.response.status_code == 403:
             raise SareError(

@@ -48,9 +48,16 @@ def replace_linear_layers(model: Any) -> None:
     if not fits and dtype == model.dtype:
         return
     faster = PackedLinear if fits else WidenedLinear
-    parents = [module for module in model.get_decoder().modules() if type(module) is not nn.Linear]
+    parents = [module for module in model.get_decoder().modules() if _only_calls_its_layers(module)]
     for parent in parents:  # holding the layers themselves would keep every unpacked weight alive
         for name, child in parent.named_children():
             if type(child) is nn.Linear and not child._forward_hooks and not child._forward_pre_hooks:
                 setattr(parent, name, faster(child))
-    model.set_output_embeddings(faster(model.get_output_embeddings()))
+    if type(model.get_output_embeddings()) is nn.Linear:
+        model.set_output_embeddings(faster(model.get_output_embeddings()))
+
+
+def _only_calls_its_layers(module: nn.Module) -> bool:
+    """Others may read a layer's weight, as LoRA does of its own two matrices, and DoRA of the base's."""
+    is_plain_lora = getattr(module, "lora_variant", None) == {}
+    return is_plain_lora or type(module).__module__.startswith("transformers.")
