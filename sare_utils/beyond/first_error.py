@@ -129,7 +129,7 @@ def step_table(run: Run, analysis: Analysis) -> pd.DataFrame:
         for name, used in STACKS.items():
             stack = fit_stack(experts, wrong[train], used)
             risks[name][test] = stack.p_wrong({group: groups[group][test] for group in used})
-    energies = ["energy", "energy_debiased", "energy_trimmed", "energy_unit"]
+    energies = ["energy", "energy_debiased", "energy_trimmed", "energy_unit", "norm_ratio"]
     measured = steps.filter([*energies, *CONFIDENCES]).astype(np.float32)
     kept = steps[["id", "problem_id", "step", "wrong", "judged", "n_tokens", "depth_profile"]]
     return kept.join(measured).assign(**{method.value: risk for method, risk in risks.items()})

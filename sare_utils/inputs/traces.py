@@ -65,7 +65,7 @@ def load_traces(
                 traces.append((place, _trace(row, record)))
         settle_golds(traces, kind, each_its_own=True)
     _make_ids_unique([trace for _, trace in traces])
-    found = pd.DataFrame([trace | _graded(trace) for _, trace in traces], dtype=object)
+    found = pd.DataFrame([trace | scored_columns(trace) for _, trace in traces], dtype=object)
     found = found.astype({"row": int, "parsed": bool, "from_harness": bool})
     return found if found["step_roles"].notna().any() else found.drop(columns="step_roles")
 
@@ -277,7 +277,8 @@ def _make_ids_unique(traces: list[Record]) -> None:
         log.warning("%d rows repeat an id, and have #2, #3 and so on added to it.", repeats)
 
 
-def _graded(trace: Record) -> Record:
+def scored_columns(trace: Record) -> Record:
+    """The verdicts of a `trace` from a file. Its `correct_paper` and `parsed` stand, unless they are None."""
     given, from_harness = trace["given_correct"], trace["from_harness"]
     answer, ours = "", None
     if trace["gold"] is not None and not trace["unmeasured"]:

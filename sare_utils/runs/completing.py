@@ -13,14 +13,16 @@ from sare_utils.progress import report_gaps
 from sare_utils.runs.identity import Sample, Stored, find_stored, model_folder
 from sare_utils.runs.model_source import ModelSource
 from sare_utils.settings import Settings
-from sare_utils.store.folder import RunFolder
+from sare_utils.store.folder import RunFolder, write_json
 from sare_utils.store.manifest import FORMAT, Manifest, is_scored, read_manifest
 from sare_utils.store.regrading import store_verdicts
 from sare_utils.store.run import Run, load_run, plain_name
 from sare_utils.store.shards import open_shard, take_up_shards
 from sare_utils.store.superseding import note_asked
+from sare_utils.text.response import read_response
 
 log = logging.getLogger(__name__)
+_SAMPLED_TRACES = 16
 
 
 class Cell(NamedTuple):
@@ -76,7 +78,8 @@ def _ensure(
 ) -> Path:
     """The folder of the run, to which, or to whose shard, what it lacked has been added."""
     stored = find_stored(root, model, sample, settings)
-    if stored and stored[0].has_step_mode and not shard and _is_complete(RunFolder(stored[0].path), sample):
+    is_known = stored and stored[0].has_step_mode and not _may_have_thought_unasked(stored[0])
+    if is_known and not shard and _is_complete(RunFolder(stored[0].path), sample):
         return stored[0].path
     begun = stored[0].manifest["generation"] if stored else {}
     lm = model.load(begun.get("dtype", settings.dtype), begun.get("revision"))
@@ -112,7 +115,19 @@ def _ensure(
                 recorder.record(
                     sample.rows, complete, _merged(each for each in same_traces if each.path != folder.path)
                 )
+        elif "thinking" not in (manifest := read_manifest(folder.path)):
+            write_json(folder.path / "manifest.json", manifest | {"thinking": lm.thinking})
     return path
+
+
+def _may_have_thought_unasked(stored: Stored) -> bool:
+    """An older run left a template's switch at its default, and only the model can say what that was."""
+    if "thinking" in stored.manifest or is_scored(stored.manifest):
+        return False
+    folder = RunFolder(stored.path)
+    prompts = {row["id"]: row["prompt"] for row in folder.rows("problems", ["id", "prompt"])}
+    traces = folder.rows("traces", ["id", "response"])[:_SAMPLED_TRACES]
+    return any(read_response(row["response"], prompts.get(row["id"], "")).thinking for row in traces)
 
 
 def _merged(siblings: Iterable[Stored]) -> list[RunFolder]:

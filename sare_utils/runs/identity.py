@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from sare_utils.inputs.problems import digest
-from sare_utils.runs.model_source import ModelSource
+from sare_utils.runs.model_source import ModelSource, shared_name
 from sare_utils.settings import DECODING, NO_THINKING, Settings, Thinking
 from sare_utils.store.manifest import Manifest, read_manifest
 from sare_utils.store.run import plain_name
@@ -43,11 +43,6 @@ def model_folder(root: Path, name: str) -> Path:
     return root / plain_name(shared_name(name))
 
 
-def shared_name(model: str) -> str:
-    """A Hub id as it is, and a folder by its last part, since its full path may hold the user's name."""
-    return f"./{Path(model).name}" if Path(model).is_absolute() else model
-
-
 def find_stored(
     root: Path, model: ModelSource, sample: Sample, settings: Settings, thinking: Thinking | None = None
 ) -> list[Stored]:
@@ -55,16 +50,15 @@ def find_stored(
 
     Without `thinking`, each run's manifest says what the chat template does, so that no model is loaded.
     """
-    optional = {"dtype": settings.dtype or model.dtype, "revision": model.revision}
-    weights = {"model": model.name} | {key: value for key, value in optional.items() if value}
-    found = []
-    for file in sorted(
-        model_folder(root, model.name).glob(f"{plain_name(sample.source['dataset'])}-*/manifest.json")
-    ):
+    dtype, found = settings.dtype or model.dtype, []
+    pattern = f"{plain_name(sample.source['dataset'])}-*/manifest.json"
+    for file in sorted(model_folder(root, model.name).glob(pattern)):
         manifest = read_manifest(file.parent)
-        if manifest["generation"]["model"] == shared_name(model.name) and model.revision:
-            manifest["generation"]["model"] = model.name  # the revision tells whether it is this folder
+        made = manifest["generation"]
+        if not model.may_have_measured(made["model"], made["revision"]) or dtype not in (None, made["dtype"]):
+            continue
+        made["model"] = model.name
         suited = sample.suit(settings, thinking or manifest.get("thinking", NO_THINKING))
-        if manifest["generation"] | weights | sample.identity(suited) == manifest["generation"]:
+        if made | sample.identity(suited) == made:
             found.append(Stored(file.parent, manifest, manifest["measurement"]["steps"] == suited.steps))
     return sorted(found, key=lambda stored: not stored.has_step_mode)

@@ -15,6 +15,11 @@ log = logging.getLogger(__name__)
 Model: TypeAlias = "str | Path | LanguageModel"  # a Hub id, a folder, or what `load_model` gives
 
 
+def shared_name(model: str) -> str:
+    """A Hub id as it is, and a folder by its last part, since its full path may hold the user's name."""
+    return f"./{Path(model).name}" if Path(model).is_absolute() else model
+
+
 class ModelSource:
     """`revision` and `dtype` are None where a stored run may decide them."""
 
@@ -25,16 +30,21 @@ class ModelSource:
         self.dtype: str | None = None
         if isinstance(model, str | Path):
             self.name = hub.model_name(model)
-            self.revision = hub.folder_revision(self.name)
         elif hasattr(model, "why_stock"):
-            self.given, self.name, self.revision, self.dtype = (
-                model,
-                model.name,
-                model.revision,
-                model.dtype_name,
-            )
+            self.given, self.name, self.dtype = model, model.name, model.dtype_name
         else:
             raise SareError("Give a Hub id, a folder, or what sare.load_model(model, tokenizer) returns.")
+
+    @property
+    def revision(self) -> str | None:
+        return self.given.revision if self.given else hub.folder_revision(self.name)
+
+    def may_have_measured(self, name: str, revision: str) -> bool:
+        """Whether a run of that model and revision is this model's. A shared copy shortens the name."""
+        if self.revision:
+            return revision == self.revision and name in (self.name, shared_name(self.name))
+        # A model in memory keeps its Hub id, whatever has been done to its weights.
+        return name == self.name and not revision.startswith(hub.IN_MEMORY)
 
     def load(self, dtype: str | None, revision: str | None) -> "LanguageModel":
         """The model at this dtype and revision. One loaded copy is held at a time."""
@@ -47,6 +57,8 @@ class ModelSource:
                 f"This needs {self.name} as {dtype} at revision {revision}, and a loaded model is never "
                 "changed. Give its Hub id or its folder instead."
             )
+        if revision and revision.startswith(hub.IN_MEMORY):
+            raise SareError(f"This run was measured with a {self.name} that you had loaded. Pass that as lm.")
         log.info("Loading %s", self.name)
         from sare_utils.model.loading import load_model
 

@@ -76,9 +76,13 @@ def read_again(
         }
         stored.setdefault(step["id"], []).append(kept)
     meter = Meter(lm, functions)
+    outdated = [name for name in folder.table("steps").column_names if name in functions] if functions else []
 
     def save() -> None:
         _, steps, pooled, tokens = meter.take()
+        if outdated:  # a function may have changed, so its old values go once it has given new ones
+            folder.put("steps", folder.table("steps").drop_columns(outdated))
+            outdated.clear()
         steps = [step | stored[step["id"]][step["step"] - 1] | _own(step, functions or {}) for step in steps]
         tables = {"steps": steps, "pooled": pooled, "tokens": token_table(tokens)}
         folder.append(tables, kind="update")

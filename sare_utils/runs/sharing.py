@@ -9,7 +9,8 @@ from sare_utils.analysis.options import Analysis
 from sare_utils.beyond.first_error import labelled_steps, step_table
 from sare_utils.beyond.rivals import learned_scores
 from sare_utils.errors import SareError
-from sare_utils.runs.identity import model_folder, shared_name
+from sare_utils.runs.identity import model_folder
+from sare_utils.runs.model_source import shared_name
 from sare_utils.store.folder import RunFolder, write_json
 from sare_utils.store.manifest import read_manifest
 from sare_utils.store.run import Run, plain_name

@@ -9,9 +9,11 @@ import pyarrow as pa
 
 from sare_utils.columns import Row
 from sare_utils.errors import SareError
+from sare_utils.inputs.tool_logs import FAILED
+from sare_utils.inputs.traces import scored_columns
 from sare_utils.store.folder import RunFolder
 from sare_utils.store.manifest import is_scored, read_manifest
-from sare_utils.text.grading import grade, judge
+from sare_utils.text.grading import grade
 from sare_utils.text.verdicts import graded_columns, grader_stamp
 
 log = logging.getLogger(__name__)
@@ -86,27 +88,19 @@ def _generated_columns(trace: Row) -> Row:
     return graded_columns(trace, trace["response"])
 
 
-def _has_our_verdict(trace: Row) -> bool:
-    """A file's own verdict stands, but for a harness's "wrong", which only says that nothing matched."""
-    if trace.get("from_harness") is None:
-        # The run does not say whose verdicts it holds. But only our grader ever marked a trace as not parsed.
-        return not trace["parsed"]
-    given = trace.get("given_correct")
-    return given is None or (trace["from_harness"] and not given)
-
-
 def _scored_columns(trace: Row) -> Row:
-    if trace["correct"] is None or not _has_our_verdict(trace):
-        return {}
-    # Any other prompt is the reading model's, and says nothing of whether the writer was thinking.
-    prompt = trace["prompt"] if trace.get("prompt_given") else ""
-    verdict = judge(
-        trace["response"], trace["gold"], trace["kind"], trace["aliases"], trace["choices"], prompt
-    )
-    return {
-        "answer": verdict.answer,
-        "parsed": bool(verdict.answer) or trace.get("given_correct") is not None,
-        "correct": verdict.correct,
-        "correct_paper": verdict.correct,
-        "from_harness": bool(trace.get("from_harness")),
+    """As `load_traces` would give them now, so what the file itself said stands."""
+    whose = {name: trace.get(name) for name in ("given_correct", "from_harness")}
+    if whose["from_harness"] is None:
+        # The run does not say whose verdicts it holds. But only our grader ever marked a trace as not parsed.
+        if trace["parsed"]:
+            return {}
+        whose["from_harness"] = False
+    as_in_the_file = {
+        # Any other prompt is the reading model's, and says nothing of whether the writer was thinking.
+        "prompt": trace["prompt"] if trace.get("prompt_given") else None,
+        "unmeasured": trace["unmeasured"] == FAILED,
+        "parsed": None if whose["given_correct"] is None else trace["parsed"],
+        "correct_paper": None if trace["correct_paper"] == trace["correct"] else trace["correct_paper"],
     }
+    return whose | scored_columns(trace | whose | as_in_the_file)

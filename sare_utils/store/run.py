@@ -12,6 +12,7 @@ from sare_utils.columns import OUTLIER_COLUMNS, STEP_COLUMNS
 from sare_utils.errors import SareError
 from sare_utils.inputs.problems import BENCHMARKS, in_seeded_order
 from sare_utils.locations import RECORDED
+from sare_utils.settings import GenerateSettings
 from sare_utils.store.folder import RunFolder
 from sare_utils.store.manifest import Manifest, is_scored, read_manifest
 from sare_utils.store.regrading import current_traces, regraded_answers, store_verdicts
@@ -108,9 +109,10 @@ class Run:
     @property
     def tokens(self) -> pd.DataFrame:
         """Each token's confidence and share of energy. A shared copy has only a few traces' tokens."""
-        if (tokens := self.extra("tokens")) is None:
-            raise SareError(f"{self.path} has no table of tokens. sare.add_energies(run) adds it.")
-        return tokens
+        tokens, measured = self.extra("tokens"), self.traces["id"][self.traces["n_steps"] > 0]
+        if tokens is None or (self.has_pooled and not measured.isin(tokens["id"]).all()):
+            raise SareError(f"{self.path} lacks these traces' tokens. sare.add_energies(run) adds them.")
+        return self.traces[["id"]].merge(tokens, on="id")
 
 
 def load_run(path: str | Path, n: int | None = None, samples: int | None = None) -> Run:
@@ -119,7 +121,8 @@ def load_run(path: str | Path, n: int | None = None, samples: int | None = None)
     `n` keeps its first problems, or scored traces, and `samples` each problem's first traces.
     Where the golds are stored, the verdicts are the present grader's. Nothing is written.
     """
-    folder = RunFolder(Path(path))
+    GenerateSettings(n=n, samples=1 if samples is None else samples)  # refuses a bad number
+    folder = RunFolder(Path(path).expanduser())
     manifest = read_manifest(folder.path)
     traces = _read_traces(folder, manifest, n, samples) if folder.file("traces").exists() else None
     if traces is None or traces.empty:

@@ -1,7 +1,17 @@
+import gc
+
 import pytest
 
 import sare_utils as sare
 from tests.support import stored
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections(tiny_folder):
+    """Releasing a model collects garbage, which would walk all the libraries' objects each time."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """`--share`: what a copy holds, and what it may replace."""
 
+import json
 import shutil
 
 import numpy as np
@@ -7,6 +8,7 @@ import pandas as pd
 import pytest
 
 import sare_utils as sare
+from sare_utils.columns import CONFIDENCE_COLUMNS, OUTLIER_COLUMNS
 from sare_utils.runs.sharing import share
 from sare_utils.store.run import find_runs
 from tests.support import tiny
@@ -114,6 +116,30 @@ def score_and_share(rows, tiny_folder, tmp_path):
     return command("score", file, *asked, "--share", tmp_path / "shared")
 
 
+def test_labelled_steps_are_shared_as_numbers_with_every_energy(tiny_folder, tmp_path):
+    assert score_and_share(labelled(48, first_error_step=lambda n: n % 4 - 1), tiny_folder, tmp_path) == 0
+    (file,) = (tmp_path / "shared").rglob("*.parquet")
+    table, run = pd.read_parquet(file), sare.load_run(*find_runs([tmp_path / "out"]))
+    assert file.name == "labelled_steps.parquet" and table["wrong"].sum() == 36
+    np.testing.assert_allclose(table[list(OUTLIER_COLUMNS)], run.steps[list(OUTLIER_COLUMNS)], rtol=1e-6)
+    text = everything_in(tmp_path / "shared")
+    assert "Secret" not in text and tiny_folder not in text
+
+
 def test_a_file_with_no_labels_has_nothing_to_share(tiny_folder, tmp_path, capsys):
     assert score_and_share(labelled(2), tiny_folder, tmp_path) == 1
     assert "first_error_step or step_roles" in capsys.readouterr().err and not (tmp_path / "shared").exists()
+
+
+def test_steps_roles_are_shared_with_none_of_the_text(real_data, tiny_folder, tmp_path):
+    rows = map(json.loads, (real_data / "trajectories/r1_sat_roles.jsonl").read_text().split("\n")[:38])
+    rows = sorted(rows, key=lambda row: len(row["response"]))[:3]
+    assert score_and_share(rows, tiny_folder, tmp_path) == 0
+    (file,) = (tmp_path / "shared").rglob("*.parquet")
+    table, run = pd.read_parquet(file), sare.load_run(*find_runs([tmp_path / "out"]))
+    assert file.name == "step_roles.parquet"
+    assert table["role"].tolist() == [role for row in rows for role in row["step_roles"]]
+    assert run.steps["text"].tolist() == [step.strip() for row in rows for step in row["steps"]]
+    for name in ("n_tokens", "energy", *OUTLIER_COLUMNS, "depth_profile", "spectrum", *CONFIDENCE_COLUMNS):
+        np.testing.assert_allclose(table[name].tolist(), run.steps[name].tolist(), rtol=1e-6)
+    assert {name for name in table if isinstance(table[name][0], str)} == {"id", "problem_id", "role"}

@@ -103,6 +103,13 @@ def scored(lm, tmp_path):
     return sare.score(write_rows(tmp_path / "a.jsonl", rows), lm, tmp_path).path
 
 
+def test_a_scored_files_own_verdict_stands(scored):
+    traces = pd.read_parquet(scored / "traces.parquet").assign(grader="older")
+    traces.loc[traces["row"] == 0, ["correct", "correct_paper"]] = False
+    RunFolder(scored).put("traces", traces)
+    assert sare.load_run(scored).traces["correct"].tolist() == [True, False, True]
+
+
 def test_a_harness_that_matched_nothing_is_overruled(scored):
     rewrite(scored, grader="older", from_harness=True, given_correct=False, correct=False)
     assert sare.load_run(scored).traces["correct"].all()
