@@ -49,7 +49,7 @@ def random_trace(tokens, step_tokens, vocabulary):
 
 
 def measure(lm, ids):
-    return sare.measure(lm, pd.DataFrame([{"prompt": "w5", "response": lm.decode(ids), "token_ids": ids}]))
+    return sare.measure(lm, pd.DataFrame([{"prompt": "Q", "response": lm.decode(ids), "token_ids": ids}]))
 
 
 @torch.inference_mode()

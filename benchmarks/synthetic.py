@@ -8,11 +8,11 @@ import pytest
 import torch
 import transformers
 from scipy.special import ndtri
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from sare_utils.model.engine.sampling import Sampler
 
-STOP, PARAGRAPH_BREAK, FIRST_WORD = 2, 3, 4
+STOP, PARAGRAPH_BREAK, FINAL_ANSWER, FIRST_WORD = 2, 3, 4, 128
 SHARED_TOKENS, STEP_TOKENS = 160, 36
 SHAPES = ("llama", "phi", "gemma", "smollm3")  # the paper's three, and ours
 
@@ -51,13 +51,19 @@ def config(name):
     return transformers.LlamaConfig(**shape(2, 64, 128, 4, 2, 512))
 
 
+def word(token):
+    return " w" + str(token).translate(str.maketrans("0123456789", "abcdefghij"))
+
+
 def model_and_tokenizer(name, device, dtype):
     torch.manual_seed(0)
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config(name), dtype=dtype).eval()
-    words = {f"w{token}": token for token in range(model.config.vocab_size) if token != PARAGRAPH_BREAK}
-    backend = Tokenizer(models.WordLevel(words | {"\n\n": PARAGRAPH_BREAK}, unk_token="w5"))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    pieces = [*map(chr, range(FIRST_WORD)), *map(word, range(FIRST_WORD, model.config.vocab_size))]
+    pieces[PARAGRAPH_BREAK], pieces[FINAL_ANSWER] = "\n\n", "\nThe final answer is: 1"
+    backend = Tokenizer(models.WordLevel({piece: token for token, piece in enumerate(pieces)}, unk_token="?"))
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(r" w[a-j]+|[\s\S]"), "isolated")
+    backend.decoder = decoders.Fuse()
     return model, transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
 
 
@@ -66,11 +72,11 @@ def write_questions(file, n, vocabulary):
     rng = np.random.default_rng(0)
 
     def words(count):
-        return " ".join(f"w{token}" for token in rng.integers(FIRST_WORD, vocabulary, count))
+        return "".join(map(word, rng.integers(FIRST_WORD, vocabulary, count)))
 
-    questions = [words(rng.integers(30, 90)) for _ in range(n)]
+    questions = ["Q" + words(rng.integers(30, 90)) for _ in range(n)]
     pd.DataFrame({"question": questions, "answer": 1}).to_csv(file, index=False)
-    return {"n": n, "prompt": words(SHARED_TOKENS) + " {question}", "retries": 0, "steps": "paragraphs"}
+    return {"n": n, "prompt": words(SHARED_TOKENS) + "{question}", "retries": 0, "steps": "paragraphs"}
 
 
 @contextmanager
@@ -80,9 +86,8 @@ def drawn_lengths(median, spread):
 
     def overruled(sampler, logits, streams, positions):
         lengths = median * np.exp(spread * ndtri((streams % 2**20 + 0.5) / 2**20))
-        forced = np.select(
-            [positions >= lengths, (positions + 1) % STEP_TOKENS == 0], [STOP, PARAGRAPH_BREAK]
-        )
+        places = [positions >= lengths, positions + 1 >= lengths, (positions + 1) % STEP_TOKENS == 0]
+        forced = np.select(places, [STOP, FINAL_ANSWER, PARAGRAPH_BREAK])
         forced = torch.from_numpy(forced).to(logits.device, non_blocking=True)
         return forced.where(forced > 0, sample(sampler, logits, streams, positions).clamp(min=FIRST_WORD))
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from importlib.metadata import version
 
@@ -35,6 +36,8 @@ class Recorder:
         self.lm, self.folder, self.manifest, self.settings = lm, folder, manifest, settings
         self.meter = Meter(lm)
         self.pending: list[Row] = []
+        self.writer = ThreadPoolExecutor(1)
+        self.saving: Future[None] | None = None
         self.saved_at = time.monotonic()
 
     def record(self, problems: pd.DataFrame, measured: set[str], siblings: Sequence[RunFolder]) -> None:
@@ -107,9 +110,21 @@ class Recorder:
 
     def _on_pass(self) -> None:
         if self.meter.is_full or time.monotonic() - self.saved_at > SAVE_SECONDS:
-            self._save()
+            self._begin_saving()
 
     def _save(self) -> None:
+        self._begin_saving()
+        self._finish_saving()
+
+    def _finish_saving(self) -> None:
+        if self.saving:
+            wait([self.saving])  # if this is interrupted, the next call waits on
+            saving, self.saving = self.saving, None
+            saving.result()
+
+    def _begin_saving(self) -> None:
+        """The files are written by another thread, so that a GPU does not wait for the disk."""
+        self._finish_saving()
         traces, steps, pooled, tokens = self.meter.take()
         pending, self.pending = self.pending, []
         # A trace that was read from a folder keeps the grader that it had there.
@@ -118,12 +133,16 @@ class Recorder:
         tables = {"traces": _without(traces, apart), "pending": _without(pending, apart)}
         if is_scored(self.manifest):  # the exact prompt is known only once a trace is read
             tables["problems"] = [{name: row[name] for name in ("id", *PROBLEM_COLUMNS)} for row in traces]
-        self.folder.append(tables | {"steps": steps, "pooled": pooled, "tokens": token_table(tokens)})
         now = time.monotonic()
         self.manifest["seconds"] = round(self.manifest.get("seconds", 0) + now - self.saved_at, 2)
         self.saved_at = now
+
+        def write(manifest: Manifest) -> None:
+            self.folder.append(tables | {"steps": steps, "pooled": pooled, "tokens": token_table(tokens)})
+            write_json(self.folder.path / "manifest.json", manifest)
+
         if traces or pending:
-            write_json(self.folder.path / "manifest.json", self.manifest)
+            self.saving = self.writer.submit(write, self.manifest.copy())
 
 
 def require_same_prompts(lm: LanguageModel, stored: Stored, sample: Sample, settings: Settings) -> None:

@@ -149,7 +149,7 @@ class RunFolder:
         held: list[pa.Table] = []
         with (
             replacing(self.file(table)) as draft,
-            pq.ParquetWriter(draft, schema, compression="zstd") as writer,
+            pq.ParquetWriter(draft, schema, compression="zstd", use_dictionary=["id", "token"]) as writer,
         ):
             for source in sources:
                 added: set[str] = set()
