@@ -14,7 +14,7 @@ from sare_utils.model.engine.jobs import Activations
 from sare_utils.model.language_model import LanguageModel
 from sare_utils.model.measurement import read_traces
 from sare_utils.model.meter import Meter, Split, Tally
-from sare_utils.settings import Settings
+from sare_utils.settings import MeasureSettings
 from sare_utils.store.folder import RunFolder
 from sare_utils.store.run import Run
 
@@ -58,7 +58,7 @@ def ensure_deep_thinking(run: Run, n: int, load: Callable[[str | None, str | Non
     generation = run.manifest["generation"]
     meter = _LensMeter(load(generation["dtype"], generation["revision"]))
     records = traces.filter(["id", "prompt", "response", "token_ids"]).to_dict("records")
-    read_traces(meter.lm, records, Settings(), meter, lambda: None)
+    read_traces(meter.lm, records, MeasureSettings(), meter, lambda: None)
     with (folder := RunFolder(run.path)).writing():
         folder.put("deep_thinking", pd.DataFrame(folder.rows("deep_thinking") + meter.found))
 

@@ -14,7 +14,7 @@ from sare_utils.model.engine.jobs import Activations
 from sare_utils.model.language_model import LanguageModel
 from sare_utils.model.measurement import read_traces
 from sare_utils.model.meter import Meter, Split, Tally
-from sare_utils.settings import Settings
+from sare_utils.settings import MeasureSettings
 from sare_utils.store.folder import RunFolder
 from sare_utils.store.run import Run
 from sare_utils.text.steps import MIN_TOKENS
@@ -29,7 +29,7 @@ def ensure_study(run: Run, n: int, load: Callable[[str | None, str | None], Lang
     if traces.empty or (stored is not None and traces["id"].isin(stored["id"]).all()):
         return
     log.info("Studying %d traces of %s", len(traces), run.label)
-    settings, generation = Settings(**run.manifest["measurement"]), run.manifest["generation"]
+    settings, generation = MeasureSettings(**run.manifest["measurement"]), run.manifest["generation"]
     supplied = run.steps.groupby("id")["text"].agg(list)
     rows = traces.assign(steps=traces["id"].map(supplied).where(traces["step_mode"] == "supplied"))
     records = rows.filter(["id", "prompt", "response", "token_ids", "steps"]).to_dict("records")

@@ -25,7 +25,7 @@ from sare_utils.inputs.records import (
     require_readable,
 )
 from sare_utils.inputs.sources import Source
-from sare_utils.settings import DEFAULT_DATASET, PAPER_N, Settings
+from sare_utils.settings import DEFAULT_DATASET, PAPER_N, InputSettings
 from sare_utils.text.problem_text import as_text, in_braces, named_columns
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ def load_problems(
     file: "Source | None" = None,
     columns: dict[str, str] | None = None,
     kind: str | None = None,
-    prompt: str = Settings.prompt,
+    prompt: str = InputSettings.prompt,
 ) -> pd.DataFrame:
     """The first `n` problems of an order that `seed` decides, or all of them for `n=None`.
 
@@ -86,7 +86,7 @@ def load_problems(
     Where there are any, `context` holds the passages that go before the question, and `other_columns` all
     else that a prompt may name.
     """
-    settings = Settings(n=n, seed=seed, columns=columns, kind=kind, prompt=prompt)
+    settings = InputSettings(n=n, seed=seed, columns=columns, kind=kind, prompt=prompt)
     if file is None:
         problems = read_dataset(name, settings)[1]
     elif sources.is_named(name) and str(name).lower() in BENCHMARKS:
@@ -117,7 +117,7 @@ def _named_cells(prompt: str, cells: dict[str, object]) -> list[str]:
     return [as_text(cells[column]) for column in named_columns(prompt, cells).values()]
 
 
-def read_dataset(dataset: Source, settings: Settings) -> tuple[str, pd.DataFrame]:
+def read_dataset(dataset: Source, settings: InputSettings) -> tuple[str, pd.DataFrame]:
     """The name and all the problems of `NAME`, `NAME=FILE`, or a source of a user's own questions."""
     if not sources.is_named(dataset):
         problems = _read_own(dataset, settings)
@@ -169,7 +169,7 @@ def _download(name: str) -> Table:
     return Table((place, filled_cells(place, row)) for place, row in rows)
 
 
-def _read_own(source: Source, settings: Settings) -> pd.DataFrame:
+def _read_own(source: Source, settings: InputSettings) -> pd.DataFrame:
     table = sources.open_table(source, known_names(PROBLEM_ROLES, settings.columns))
     with reading(label := sources.label(source)):
         columns = ProblemColumns(table, PROBLEM_ROLES, settings.columns)
@@ -180,7 +180,7 @@ def _read_own(source: Source, settings: Settings) -> pd.DataFrame:
         return _reported(problems, columns, label, settings.prompt)
 
 
-def as_problems(table: Source, prompt: str = Settings.prompt) -> pd.DataFrame:
+def as_problems(table: Source, prompt: str = InputSettings.prompt) -> pd.DataFrame:
     """Every row of a `table` that has questions, with the `COLUMNS` filled in. Gold is optional.
 
     Rows that differ only in a column that `prompt` names are different problems.

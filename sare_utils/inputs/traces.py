@@ -17,7 +17,7 @@ from sare_utils.inputs.joined_golds import join_golds, read_golds
 from sare_utils.inputs.records import Placed, Record, Table, at_row, digest, reading, require_readable, row_id
 from sare_utils.inputs.sources import Source
 from sare_utils.inputs.trace_columns import TRACE_ROLES, holds_lists, trace_columns
-from sare_utils.settings import Settings
+from sare_utils.settings import InputSettings
 from sare_utils.text.grading import judge
 from sare_utils.text.response import with_thinking
 from sare_utils.text.steps import locate
@@ -49,7 +49,7 @@ def load_traces(
     column: `{"response": "text"}`. `kind` says how to grade, in place of a guess from the gold answers.
     The file's own verdict is also in `given_correct`.
     """
-    kind, label = Settings(columns=columns, kind=kind).kind, sources.label(file)
+    kind, label = InputSettings(columns=columns, kind=kind).kind, sources.label(file)
     table, asked = sources.open_table(file, known_names(TRACE_ROLES, columns)), _requests(requests)
     with reading(label):
         records, is_log = _records(table, label, asked, columns, kind)

@@ -16,7 +16,7 @@ from sare_utils.model.engine.sampling import Sampler
 from sare_utils.model.language_model import LanguageModel
 from sare_utils.model.live_meter import LiveMeter
 from sare_utils.progress import Progress
-from sare_utils.settings import PAPER_LIMIT, Settings
+from sare_utils.settings import PAPER_LIMIT, GenerateSettings
 from sare_utils.store.samples import with_samples
 from sare_utils.text import prompts
 from sare_utils.text.verdicts import graded_columns
@@ -29,13 +29,13 @@ THINKING_TOKENS = 1000  # a first guess at a thinking trace's length
 def generate(
     lm: LanguageModel,
     problems: pd.DataFrame,
-    temperature: float = Settings.temperature,
-    top_p: float = Settings.top_p,
+    temperature: float = GenerateSettings.temperature,
+    top_p: float = GenerateSettings.top_p,
     max_new_tokens: int | None = None,
-    retries: int = Settings.retries,
-    seed: int = Settings.seed,
+    retries: int = GenerateSettings.retries,
+    seed: int = GenerateSettings.seed,
     *,
-    prompt: str = Settings.prompt,
+    prompt: str = GenerateSettings.prompt,
     think: bool = False,
     samples: int = 1,
     chat_template_args: dict[str, Any] | None = None,
@@ -50,7 +50,7 @@ def generate(
     `chat_template_args` go to the chat template. `allow_truncation` carries on though most traces hit the
     limit, and `batch_size` is the most sequences at once.
     """
-    settings = Settings(
+    settings = GenerateSettings(
         temperature=temperature,
         top_p=top_p,
         max_new_tokens=max_new_tokens,
@@ -75,7 +75,7 @@ def prompt_form(lm: LanguageModel, prompt: str) -> str:
     return "one-shot" if lm.wants_example else "zero-shot"
 
 
-def with_prompts(lm: LanguageModel, problems: pd.DataFrame, settings: Settings) -> pd.DataFrame:
+def with_prompts(lm: LanguageModel, problems: pd.DataFrame, settings: GenerateSettings) -> pd.DataFrame:
     """The problems, each with its exact `prompt`."""
     if problems.empty:
         raise SareError("There are no problems to solve.")
@@ -93,7 +93,7 @@ def with_prompts(lm: LanguageModel, problems: pd.DataFrame, settings: Settings) 
 def write_traces(
     lm: LanguageModel,
     asked: pd.DataFrame,
-    settings: Settings,
+    settings: GenerateSettings,
     on_trace: Callable[[Row, bool], None],
     on_pass: Callable[[], None] = lambda: None,
     skip: Collection[str] = (),

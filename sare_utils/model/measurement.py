@@ -17,7 +17,7 @@ from sare_utils.model.engine.jobs import Activations, Transcript
 from sare_utils.model.language_model import LanguageModel
 from sare_utils.model.meter import Meter, Rows, Split, token_table
 from sare_utils.progress import Progress, report_gaps
-from sare_utils.settings import Settings, template_arguments
+from sare_utils.settings import MeasureSettings, template_arguments
 from sare_utils.text.response import opens_thinking, read_response
 from sare_utils.text.steps import Alignment, Span, align, token_ends
 
@@ -41,7 +41,7 @@ class Measurement:
 def measure(
     lm: LanguageModel,
     traces: pd.DataFrame,
-    steps: str = Settings.steps,
+    steps: str = MeasureSettings.steps,
     *,
     energies: Mapping[str, EnergyFunction] | None = None,
     tokens: bool = False,
@@ -57,7 +57,7 @@ def measure(
     states, a float32 tensor of (layers, tokens, width), to a number. `tokens` asks for the per-token table.
     `chat_template_args` go to the chat template, and `batch_size` is the most traces at once.
     """
-    settings = Settings(steps=steps, chat_template_args=chat_template_args, batch_size=batch_size)
+    settings = MeasureSettings(steps=steps, chat_template_args=chat_template_args, batch_size=batch_size)
     functions = checked_functions(energies)
     traces = pd.DataFrame(traces)
     if "response" not in traces or traces.empty:
@@ -107,7 +107,11 @@ def _question(trace: Row, prompt: str) -> str:
 
 
 def read_traces(
-    lm: LanguageModel, traces: Sequence[Row], settings: Settings, meter: Meter, on_trace: Callable[[], None]
+    lm: LanguageModel,
+    traces: Sequence[Row],
+    settings: MeasureSettings,
+    meter: Meter,
+    on_trace: Callable[[], None],
 ) -> None:
     """Feed every trace to the meter, by teacher forcing, and give each its exact `prompt`."""
     if not traces:
@@ -126,7 +130,11 @@ def read_traces(
 
 
 def _read_block(
-    lm: LanguageModel, block: Sequence[Row], settings: Settings, meter: Meter, on_read: Callable[[int], None]
+    lm: LanguageModel,
+    block: Sequence[Row],
+    settings: MeasureSettings,
+    meter: Meter,
+    on_read: Callable[[int], None],
 ) -> None:
     transcripts, ready = [], {}
     for index, given in enumerate(block):
@@ -186,7 +194,7 @@ def _listed(value: object) -> list[Any] | None:
     return list(value) if isinstance(value, list | tuple | np.ndarray) and len(value) else None
 
 
-def exact_prompt(lm: LanguageModel, trace: Row, settings: Settings) -> str:
+def exact_prompt(lm: LanguageModel, trace: Row, settings: MeasureSettings) -> str:
     response = trace["response"]
     if not isinstance(response, str):
         raise SareError(f"its response must be text, not {response!r}.")

@@ -19,7 +19,7 @@ from sare_utils.model.measurement import exact_prompt, read_traces
 from sare_utils.model.meter import Meter, token_table
 from sare_utils.runs.identity import Sample, Stored
 from sare_utils.runs.rereading import read_again
-from sare_utils.settings import Settings
+from sare_utils.settings import GenerateSettings
 from sare_utils.store.folder import RunFolder, write_json
 from sare_utils.store.manifest import Machine, Manifest, is_scored
 from sare_utils.text import prompts
@@ -32,7 +32,7 @@ _COMPARED_PROMPTS = 64
 class Recorder:
     """Adds what a folder lacks for some problems. The caller holds the folder's lock."""
 
-    def __init__(self, lm: LanguageModel, folder: RunFolder, manifest: Manifest, settings: Settings):
+    def __init__(self, lm: LanguageModel, folder: RunFolder, manifest: Manifest, settings: GenerateSettings):
         self.lm, self.folder, self.manifest, self.settings = lm, folder, manifest, settings
         self.meter = Meter(lm)
         self.pending: list[Row] = []
@@ -145,7 +145,9 @@ class Recorder:
             self.saving = self.writer.submit(write, self.manifest.copy())
 
 
-def require_same_prompts(lm: LanguageModel, stored: Stored, sample: Sample, settings: Settings) -> None:
+def require_same_prompts(
+    lm: LanguageModel, stored: Stored, sample: Sample, settings: GenerateSettings
+) -> None:
     """A chat template's text can change under a run, with the tokenizer's files or the library's version."""
     before = {row["id"]: row["prompt"] for row in RunFolder(stored.path).rows("problems", ["id", "prompt"])}
     rows, now = (
@@ -163,7 +165,7 @@ def require_same_prompts(lm: LanguageModel, stored: Stored, sample: Sample, sett
         )
 
 
-def _chat_digest(lm: LanguageModel, settings: Settings) -> str:
+def _chat_digest(lm: LanguageModel, settings: GenerateSettings) -> str:
     return digest(lm.chat_prompt([{"role": "user", "content": "?"}], settings.chat_template_args))
 
 

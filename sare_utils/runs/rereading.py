@@ -12,7 +12,7 @@ from sare_utils.model.language_model import LanguageModel
 from sare_utils.model.measurement import read_traces
 from sare_utils.model.meter import Meter, token_table
 from sare_utils.runs.model_source import ModelSource
-from sare_utils.settings import Settings
+from sare_utils.settings import MeasureSettings
 from sare_utils.store.folder import RunFolder
 from sare_utils.store.run import Run, read_steps
 
@@ -50,7 +50,7 @@ def add_energies(
             f"{source.name} is not the model that measured this run, or its weights have changed."
         )
     lm = source.load(made["dtype"], made["revision"])
-    settings = Settings(**run.manifest["measurement"], batch_size=batch_size)
+    settings = MeasureSettings(**run.manifest["measurement"], batch_size=batch_size)
     with folder.writing():
         read_again(lm, folder, traces.to_dict("records"), settings, functions)
     return replace(run, steps=read_steps(folder, run.traces))
@@ -60,7 +60,7 @@ def read_again(
     lm: LanguageModel,
     folder: RunFolder,
     traces: Sequence[Row],
-    settings: Settings,
+    settings: MeasureSettings,
     functions: Mapping[str, EnergyFunction] | None = None,
 ) -> None:
     """The steps keep their bounds and their numbers, and gain what they lack. The caller holds the lock."""
