@@ -24,6 +24,7 @@ parts:
       - file: publishing
       - file: python
       - file: chapter_names
+      - file: energies
       - file: runs
       - file: choices
       - file: speed
