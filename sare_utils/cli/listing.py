@@ -43,7 +43,10 @@ def describe_runs(folders: Sequence[Path]) -> str:
 
 
 def _size(path: Path, manifest: Manifest) -> str:
-    ids, dataset = RunFolder(path).ids("traces"), manifest["generation"]["dataset"]
+    folders = [path, *path.glob("shards/*")]
+    folders += [part for folder in folders for part in folder.glob("parts/part-*")]
+    ids = {each for folder in folders for each in RunFolder(folder).ids("traces")}
+    dataset = manifest["generation"]["dataset"]
     if is_scored(manifest):
         return f"{len(ids)} traces scored from {dataset}"
     problems = parse_ids(sorted(ids))["problem_id"].nunique()

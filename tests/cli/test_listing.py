@@ -8,7 +8,7 @@ import pytest
 
 import sare_utils as sare
 from sare_utils.runs.sharing import share
-from sare_utils.store.folder import write_json
+from sare_utils.store.folder import RunFolder, write_json
 from tests.support.stored import QUICK, command, flags, write_rows
 
 
@@ -24,6 +24,7 @@ def test_runs_are_listed_with_what_tells_them_apart(lm, tmp_path, monkeypatch, c
     plain = sare.ensure_run(lm, **QUICK)
     hot = sare.ensure_run(lm, **QUICK | {"temperature": 1, "n": 2, "samples": 2})
     write_json(hot.path / "manifest.json", hot.manifest | {"unfinished": True})
+    RunFolder(hot.path / "shards/a").append({"traces": [{"id": "unmerged-0"}]})
     trace = {"question": "Why?", "response": "It is so, as it always was."}
     old, new = (sare.score(write_rows(tmp_path / "a.jsonl", [trace | {"is_correct": v}]), lm) for v in (0, 1))
     damaged = sare.ensure_run(lm, **QUICK | {"seed": 1, "n": 1})
@@ -35,7 +36,7 @@ def test_runs_are_listed_with_what_tells_them_apart(lm, tmp_path, monkeypatch, c
         run: lines[lines.index(str(run.path.relative_to(tmp_path))) + 1] for run in (plain, hot, old, new)
     }
     assert said[plain].startswith("6 traces of builtin; temperature 0.7; last asked for 20")
-    assert said[hot].startswith("4 traces of 2 problems of builtin; temperature 1.0;")
+    assert said[hot].startswith("5 traces of 3 problems of builtin; temperature 1.0;")
     assert said[hot].endswith("unfinished") and f"file {tmp_path / 'a.jsonl'}" in said[new]
     assert said[old].endswith(f"superseded by {new.path.name}") and "superseded" not in said[new]
     assert lines[0] == lm.name and lines[-1].startswith(f"Cannot read {damaged.path}")

@@ -223,7 +223,8 @@ def test_the_fit_on_an_older_card_counts_the_weights_as_loaded(
     model, asked = tiny.model(name, stored), {}
     model.save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
-    save_file({"copy": torch.zeros(10**6)}, tmp_path / "consolidated.safetensors")
+    if not is_spread:
+        save_file({"copy": torch.zeros(10**6)}, tmp_path / "consolidated.safetensors")
 
     def from_pretrained(folder, **options):
         asked.update(options)

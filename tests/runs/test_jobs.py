@@ -97,14 +97,15 @@ def test_each_local_job_gets_one_of_the_visible_gpus(monkeypatch):
 
 @pytest.mark.slow
 def test_local_jobs_extend_a_run_as_one_process_would(tiny_folder, tmp_path, monkeypatch):
-    expected = sare.ensure_run(tiny_folder, out=tmp_path / "one", **QUICK | {"n": 11})
+    larger = QUICK | {"n": 11, "samples": 2}
+    expected = sare.ensure_run(tiny_folder, out=tmp_path / "one", **larger)
     sare.ensure_run(tiny_folder, out=tmp_path / "two", **QUICK | {"n": 3})
     forbid(monkeypatch, "sare_utils.model.loading.load_model")
-    sare.ensure_run(tiny_folder, out=tmp_path / "two", jobs=2, **QUICK | {"n": 11})
+    sare.ensure_run(tiny_folder, out=tmp_path / "two", jobs=2, **larger)
     assert_whole(tmp_path / "two", [expected])
     assert not list(tmp_path.rglob("*.pkl"))
     forbid(monkeypatch, "sare_utils.runs.launching.run_jobs")
-    sare.ensure_run(tiny_folder, out=tmp_path / "two", jobs=2, **QUICK | {"n": 11})
+    sare.ensure_run(tiny_folder, out=tmp_path / "two", jobs=2, **larger)
 
 
 @pytest.mark.slow
