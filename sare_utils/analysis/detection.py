@@ -165,7 +165,8 @@ class Cases:
     def chances(self, inputs: np.ndarray, train: np.ndarray) -> np.ndarray:
         """Every trace's chance of being wrong, by a classifier of its `inputs` that saw only rows `train`."""
         require_both_classes(self.wrong[train], 1)
-        own = self.analysis.classifier
+        # One memory layout gives one rounding, which orders the traces whose scores all but tie.
+        inputs, own = np.ascontiguousarray(inputs), self.analysis.classifier
         classifier = papers_classifier() if own is None else clone(own)
         return classifier.fit(inputs[train], self.wrong[train]).predict_proba(inputs)[:, 1]
 

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.spatial.distance import cdist
 from sklearn.base import clone
 from sklearn.cluster import KMeans
 
@@ -20,7 +21,10 @@ class States(NamedTuple):
 
     def assign(self, spectra: np.ndarray) -> np.ndarray:
         """Each spectrum's state, from 1. A cluster that held no training step comes after the rest."""
-        clusters = self.clusterer.predict(_for(self.clusterer, spectra))
+        if isinstance(self.clusterer, KMeans):  # in float32, rounding would decide a step near a border
+            clusters = cdist(spectra, self.clusterer.cluster_centers_, "sqeuclidean").argmin(axis=1)
+        else:
+            clusters = self.clusterer.predict(spectra)
         place = pd.Index(self.order).get_indexer(clusters)
         return np.where(place < 0, len(self.order), place) + 1
 

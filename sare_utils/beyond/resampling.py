@@ -10,7 +10,7 @@ import pandas as pd
 
 from sare_utils.beyond.detector import Detector, fit_detector
 from sare_utils.beyond.first_error import fit_step_stack, question_key
-from sare_utils.beyond.voting import FROM_START, SAMPLES
+from sare_utils.beyond.voting import FROM_LOWEST, FROM_RANDOM, FROM_START, FROM_SUSPECT, SAMPLES
 from sare_utils.columns import STEP_COLUMNS, Row
 from sare_utils.errors import SareError
 from sare_utils.inputs.problems import digest
@@ -22,6 +22,7 @@ from sare_utils.model.loading import load_model
 from sare_utils.model.measurement import split_response
 from sare_utils.model.meter import Meter
 from sare_utils.progress import Progress
+from sare_utils.store.comparing import Measured, as_runs, first_samples
 from sare_utils.store.folder import RunFolder
 from sare_utils.store.manifest import is_scored
 from sare_utils.store.run import Run
@@ -51,21 +52,29 @@ class _Redraws:
 
 
 def resample(
-    run: Run, labelled: Sequence[Run], n: int = 200, device: str | None = None, batch_size: int | None = None
+    run: Run,
+    labelled: Sequence[Measured],
+    n: int = 200,
+    device: str | None = None,
+    batch_size: int | None = None,
 ) -> pd.DataFrame:
     """Write the run's last `n` traces again from several steps. Stores and returns a row for each answer.
 
     The detector of wrong answers is fitted on the run's other traces, and that of wrong steps on
-    the `labelled` runs, less these questions.
+    the `labelled` runs, less these questions. The run's model is loaded on `device`, and writes at most
+    `batch_size` traces at once.
     """
+    if not isinstance(run, Run):
+        raise SareError("Re-sampling stores its draws with the run, so it needs one from `ensure_run`.")
     if is_scored(run.manifest) or "prompt" not in run.traces or run.traces["correct"].isna().any():
         raise SareError(
             f"Re-sampling needs a run from `sare run`, with its questions and answers: {run.path}"
         )
+    run = first_samples(run)
     if not 0 < n < len(run.traces):
         raise SareError(f"n must be from 1 to under the run's {len(run.traces)} traces: the rest train.")
     held = run.traces.tail(n)
-    detector = _detector_without(held, run, labelled)
+    detector = _detector_without(held, run, as_runs(labelled))
     first, suspects = detector.p_wrong(run), detector.suspect_steps(run)
     picks = _picks(held, run.steps, suspects)
     plans = {
@@ -117,17 +126,21 @@ def _picks(held: pd.DataFrame, steps: pd.DataFrame, suspects: pd.Series) -> pd.D
     chance = pd.Series({each: int(digest([each, "step"]), 16) % count + 1 for each, count in counts.items()})
     picks = {
         FROM_START: 1,
-        "the lowest-energy step": lowest,
-        "a random step": chance,
-        "our suspect step": suspects,
+        FROM_LOWEST: lowest,
+        FROM_RANDOM: chance,
+        FROM_SUSPECT: suspects,
     }
     return pd.DataFrame(picks, index=counts.index).fillna(1).astype(int)
 
 
 def _draw(
-    lm: LanguageModel, run: Run, plans: list[_Redraws], detector: Detector,
-    save: Callable[[list[Row]], None], batch_size: int | None,
-) -> None:  # fmt: skip
+    lm: LanguageModel,
+    run: Run,
+    plans: list[_Redraws],
+    detector: Detector,
+    save: Callable[[list[Row]], None],
+    batch_size: int | None,
+) -> None:
     made, mode, meter = run.manifest["generation"], run.measured_by[2], Meter(lm)
     queue: deque[Request] = deque()
 

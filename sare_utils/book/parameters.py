@@ -5,6 +5,7 @@ import difflib
 from collections.abc import MutableMapping
 from contextlib import suppress
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from sare_utils.analysis import options
@@ -27,13 +28,13 @@ def read_parameters(variables: MutableMapping[str, Any]) -> dict[str, Any]:
     """The parameters among a notebook's `variables` that are not None.
 
     A chapter may go on to use a name such as `model` or `steps` for something else. So on a second
-    reading, a parameter changes only if it was last set by the present cell, or by a cell of parameters.
+    reading, a parameter changes only if it was last set by the present cell, or by one that only assigns.
     """
     history = variables.get("In", [])
     _reject_unknown(history)
     names = [name for name in NAMES if name in variables]
     if _LAST_READ in variables:
-        names = [name for name in names if _was_set_as_parameter(name, history)]
+        names = [name for name in names if _was_set_as_parameter(name, variables[name], history)]
     given = variables.get(_LAST_READ, {}) | {name: variables[name] for name in names}
     variables[_LAST_READ] = given
     parameters = {name: _converted(name, value) for name, value in given.items() if value is not None}
@@ -42,18 +43,16 @@ def read_parameters(variables: MutableMapping[str, Any]) -> dict[str, Any]:
     return parameters
 
 
-def _was_set_as_parameter(name: str, history: list[str]) -> bool:
+def _was_set_as_parameter(name: str, value: Any, history: list[str]) -> bool:
+    if not isinstance(value, str | int | float | Path | list | tuple | dict | None):
+        return False
     for age, cell in enumerate(reversed(history)):
         if name in _assigned(cell):
-            return age == 0 or all(map(_sets_a_value, _parsed(cell).body))
+            statements = _parsed(cell).body
+            return age == 0 or all(
+                isinstance(each, ast.Assign | ast.Import | ast.ImportFrom) for each in statements
+            )
     return True
-
-
-def _sets_a_value(statement: ast.stmt) -> bool:
-    """Such as `n = 50` or `out = Path("a")`, and unlike `steps = run.steps`."""
-    if not isinstance(statement, ast.Assign):
-        return False
-    return not any(isinstance(node, ast.Subscript | ast.Attribute) for node in ast.walk(statement.value))
 
 
 def _converted(name: str, value: Any) -> Any:

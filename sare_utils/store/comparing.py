@@ -141,7 +141,7 @@ def _model_titles(runs: list[Run]) -> list[str]:
 def _differences(runs: list[Run]) -> list[str]:
     """The one short setting that tells the runs apart, or else their order."""
     made: list[dict[str, Any]] = [run.manifest["generation"] | run.manifest["measurement"] for run in runs]
-    for name in dict.fromkeys(name for settings in made for name in settings):
+    for name in dict.fromkeys(["prompt", *(name for settings in made for name in settings)]):
         values = [plain_name(str(settings.get(name, "default"))) for settings in made]
         if len(set(values)) == len(runs) and max(map(len, values)) <= 12:
             return [f"{plain_name(name)} {value}" for value in values]
