@@ -14,6 +14,8 @@
 #
 # A step is a handful of tokens, and each layer of the model gives each token a vector. The paper (its 3.1 and 4) asks how much
 # the *pattern of likeness* among those vectors changes from one layer to the next, and calls the total the step's energy.
+#
+# In the code, `choices` holds the runs and the method, and `page.each` applies a function to every run.
 
 # %% tags=["parameters"]
 model = None  # None: as the first chapter or the command was last asked

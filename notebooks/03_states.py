@@ -14,6 +14,8 @@
 #
 # The paper sorts steps into a few *reasoning states*, meant as kinds of reasoning such as setting up or checking, and follows each trace
 # through them (its 3.2, 3.3 and A.1). This chapter builds the states, and asks what they track.
+#
+# In the code, `choices` holds the runs and the method, and `page.each` applies a function to every run. [Edit any cell](notebooks.md#change-the-method), and the results follow.
 
 # %% tags=["parameters"]
 model = None  # None: as the first chapter or the command was last asked

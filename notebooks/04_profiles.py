@@ -14,6 +14,8 @@
 #
 # The paper's first research question (its 5.2) has three findings: reasoning states differ in energy, wrong traces have less energy at
 # certain points, and each model has its own range. We draw its Figures 1 to 3 for our runs, then put a number on each finding.
+#
+# In the code, `choices` holds the runs and the method, and `page.each` applies a function to every run. [Edit any cell](notebooks.md#change-the-method), and the results follow.
 
 # %% tags=["parameters"]
 model = None  # None: as the first chapter or the command was last asked
@@ -23,6 +25,8 @@ layers = None  # "FIRST:LAST", to sum energy over part of the depth
 K = 7  # number of reasoning states
 
 # %% tags=["hide-input"]
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import seaborn as sns
@@ -46,12 +50,13 @@ page = sare.Page("04_profiles", choices)
 # We give each step its reasoning state, as in [the last chapter](03_states.ipynb).
 
 # %%
-choices.use(clusterer=KMeans(K, n_init=10, random_state=42))
+clusterer = KMeans(K, n_init=10, random_state=42)
+choices.use(clusterer=clusterer)
 
 
 def with_states(run):
     steps = sare.measured_steps(run, choices.analysis)
-    return sare.find_states(steps, clusterer=choices.analysis.clusterer)
+    return sare.find_states(steps, clusterer=clusterer)
 
 
 clustered = page.each(with_states)
@@ -165,12 +170,11 @@ for steps in first_only(clustered).values():
 # %%
 def variance_shares(steps):
     means = steps.groupby("state")["energy"].mean()
+    share = partial(share_between_states, steps)
     return {
-        "energy": summarise(share_between_states(steps, "energy")),
-        "length taken out": summarise(
-            share_between_states(steps, "energy_beyond_length")
-        ),
-        "ranks": summarise(share_between_states(steps, "energy_rank")),
+        "energy": summarise(share("energy")),
+        "length taken out": summarise(share("energy_beyond_length")),
+        "ranks": summarise(share("energy_rank")),
         "by chance": (len(means) - 1) / (len(steps) - 1),
         "lowest state": means.idxmin(),
         "highest state": means.idxmax(),

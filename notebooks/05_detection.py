@@ -14,6 +14,8 @@
 #
 # The paper's second research question (its 5.3) is practical: without knowing the answer, can we tell that a trace got it wrong?
 # We build its detector, run its protocol, look at what its tables can show, and then ask again with a stricter test.
+#
+# In the code, `choices` holds the runs and the method, and `page.each` applies a function to every run. [Edit any cell](notebooks.md#change-the-method), and the results follow.
 
 # %% tags=["parameters"]
 model = None  # None: as the first chapter or the command was last asked
@@ -26,6 +28,7 @@ repeats = 3
 
 # %% tags=["hide-input"]
 from collections import Counter
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -41,9 +44,9 @@ from sklearn.preprocessing import StandardScaler
 import sare_utils as sare
 from sare_utils.analysis import paper_tables
 from sare_utils.analysis.bootstrap import clear, mean_draws, summarise
-from sare_utils.analysis.detection import stratified_splits
 from sare_utils.analysis.methods import Method
 from sare_utils.analysis.paper_protocol import Protocol
+from sare_utils.analysis.ranking import Ranking
 from sare_utils.book import plots
 from sare_utils.book.sentences import in_words, span
 from sare_utils.store.comparing import by_model, first_only
@@ -54,7 +57,26 @@ page = sare.Page("05_detection", choices)
 # %% [markdown]
 # ## Twelve features
 #
-# A trace becomes seven numbers about its energies and five about its reasoning states. The paper names them, and
+# The detector starts from each step's energy and reasoning state. Here is one trace.
+
+# %%
+clusterer = KMeans(K, n_init=10, random_state=42)
+choices.use(clusterer=clusterer)
+
+
+def with_states(run):
+    steps = sare.measured_steps(run, choices.analysis)
+    return sare.find_states(steps, clusterer=clusterer)
+
+
+example = page.each(with_states, first_only({run: run for run in choices.runs}))
+for run, steps in example.items():
+    trace = steps[steps["id"] == steps["id"].iloc[0]].set_index("step")
+    caption = f"The steps of the first trace of {run.label}."
+    page.table("one_trace", trace[["energy", "state"]], caption)
+
+# %% [markdown]
+# A trace becomes seven numbers about its energies and five about its states. The paper names them, and
 # [the definitions are ours](choices.md#states-and-features). Every result below uses this function, so a line added to it is a 13th feature.
 
 
@@ -64,7 +86,8 @@ def features(steps):
     change = np.diff(E)
     rises, falls = change > 0, change < 0
     shares = np.array(list(Counter(states).values())) / len(states)
-    moves, distinct_moves = max(len(states) - 1, 1), len(set(pairwise(states)))
+    moves = max(len(states) - 1, 1)
+    distinct_moves = len(set(pairwise(states)))
     return {
         "mean": E.mean(),
         "median": np.median(E),
@@ -81,17 +104,11 @@ def features(steps):
     }
 
 
-clusterer = KMeans(K, n_init=10, random_state=42)
-choices.use(features=features, clusterer=clusterer)
+choices.use(features=features)
 
-measured = page.each(lambda run: sare.measured_steps(run, choices.analysis))
-example = page.each(
-    lambda steps: sare.find_states(steps, clusterer=clusterer), first_only(measured)
-)
-for run, steps in example.items():
+for steps in example.values():
     ours = sare.trace_features(steps, features)
-    three = ours.head(3).reset_index(drop=True).T.add_prefix("trace ")
-    page.table("features", three, f"The first traces of {run.label}.")
+    page.table("features", ours.iloc[0].to_frame("value"), "That trace's features.")
     page.compare("features", ours, sare.trace_features(steps))
 
 # %% [markdown]
@@ -204,44 +221,56 @@ if spread:
 # %% [markdown]
 # ## A stricter test
 #
-# So we cross-validate, and fit the states as well as the classifier on the training traces alone. We use the better grader, leave out traces
-# with no final answer, and score the whole ranking, so that no threshold is needed. Here is one round, on the first run.
+# So we cross-validate, several times over. We use the better grader, leave out traces with no final answer, and score the whole ranking,
+# so that no threshold is needed. `cases.folds()` fits the clusterer on each fold's training traces alone, and gives the fold its `features`.
+#
+# Two controls show what no signal looks like: flagging every answer, and SARE's detector when each label is given another trace's features.
 
 
 # %%
-def inputs(cases, train=None):
-    states = cases.states(fit_on=train)
-    return cases.features(states).assign(token_count=cases.traces["n_tokens"])
-
-
-def out_of_fold(cases):
-    chances, wrong = np.empty(len(cases.wrong)), cases.wrong
-    for train, test in stratified_splits(wrong, cases.groups, folds, seed=0):
-        X = inputs(cases, train)
-        fitted = clone(classifier).fit(X.iloc[train], wrong[train])
-        chances[test] = fitted.predict_proba(X.iloc[test])[:, 1]
+def out_of_fold(wrong, splits, inputs):
+    chances = np.empty((choices.analysis.repeats, len(wrong)))
+    for fold in splits:
+        X = np.column_stack(inputs(fold))
+        fitted = clone(classifier).fit(X[fold.train], wrong[fold.train])
+        chances[fold.repeat, fold.test] = fitted.predict_proba(X)[fold.test, 1]
     return chances
 
 
-cases = page.each(
-    lambda run: sare.Cases(run.traces, run.steps, analysis=choices.analysis)
-)
-by_hand = page.each(out_of_fold, first_only(cases))
-for run, chances in by_hand.items():
-    print(f"AUROC for {run.label}: {roc_auc_score(cases[run].wrong, chances):.3f}")
+def shuffled(fold):
+    return np.random.default_rng(fold.repeat).permutation(fold.features.to_numpy())
+
+
+def detect(cases):
+    baselines = cases.baselines()
+    count, all_five = baselines[Method.TOKEN_COUNT], list(baselines.values())
+    learn = partial(out_of_fold, cases.wrong, cases.folds())
+    scores = {
+        Method.SARE_AND_COUNT: learn(lambda fold: [fold.features, count]),
+        Method.SARE: learn(lambda fold: [fold.features]),
+        **baselines,
+        Method.BASELINES: learn(lambda fold: all_five),
+        Method.BASELINES_AND_SARE: learn(lambda fold: [fold.features, *all_five]),
+        Method.SHUFFLED: learn(lambda fold: [shuffled(fold)]),
+        Method.FLAG_EVERYTHING: np.ones(len(cases.wrong)),
+    }
+    return Ranking(cases.wrong, scores, groups=cases.groups)
+
+
+def cases_of(run):
+    return sare.Cases(run.traces, run.steps, analysis=choices.analysis)
+
+
+cases = page.each(cases_of)
+rankings = page.each(detect, cases)
+for run, ranking in first_only(rankings).items():
+    ours, library = ranking.scores, sare.detect(cases[run]).scores
+    page.compare(
+        "cross-validation", np.vstack([*ours.values()]), np.vstack([*library.values()])
+    )
 
 # %% [markdown]
-# `sare.detect` repeats that with other folds, for the features, clusterer and classifier above, and scores the baselines on the same traces.
-
-# %%
-rankings = page.each(sare.detect, cases)
-
-for run in by_hand.keys() & rankings.keys():
-    first_round = rankings[run].scores[Method.SARE_AND_COUNT][0]
-    page.compare("cross-validation", by_hand[run], first_round)
-
-# %% [markdown]
-# Two grey rows show what no signal looks like: flagging every answer, and SARE's detector when each label is given another trace's features.
+# A `Ranking` gives each score's AUROC, with an interval from resampling the traces. The controls are grey.
 
 
 # %%
@@ -327,7 +356,7 @@ page.figure(
 
 # %%
 def weights(cases):
-    X = inputs(cases)
+    X = cases.features(cases.states()).assign(token_count=cases.traces["n_tokens"])
     scaled = StandardScaler().fit_transform(X)
     regression = LogisticRegression(solver="newton-cholesky").fit(scaled, cases.wrong)
     return pd.Series(regression.coef_[0], X.columns.str.replace("_", " "))

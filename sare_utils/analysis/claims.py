@@ -52,7 +52,7 @@ def claims() -> dict[str, Claim]:
             printed=_NO_NUMBER,
             unit="Share of variance",
             statistic="the share of energy's variance that lies between states",
-            control="random states; the bar is 0.06 higher",
+            control="random states, with the bar 0.06 higher",
             rule="be over 0.06 above the control, a medium effect by convention",
             needs=_TRACES,
             evidence="steps",

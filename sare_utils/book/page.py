@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from sare_utils.analysis import paper_tables
 from sare_utils.analysis.bootstrap import Estimate
-from sare_utils.analysis.claims import claims
+from sare_utils.analysis.claims import Claim, claims
 from sare_utils.analysis.energies import how_to_add, with_energy
 from sare_utils.analysis.ranking import FEW, Ranking, has_few
 from sare_utils.analysis.verdicts import UNTESTABLE, judge
@@ -218,8 +218,8 @@ class Page:
         if all(row["verdict"] == UNTESTABLE for row in rows):
             self.say(f"> **{about.title}.** {UNTESTABLE}: it needs {about.needs}.")
             return
-        caption = f"{about.title}? We measure {about.statistic}. It must {about.rule}."
-        shown = {row["model"]: _verdict_row(row, about.unit) for row in rows if row["verdict"] != UNTESTABLE}
+        caption = f"The claim “{about.title}”. We measure {about.statistic}. It must {about.rule}."
+        shown = {row["model"]: _verdict_row(row, about) for row in rows if row["verdict"] != UNTESTABLE}
         untested = [row["model"] for row in rows if row["verdict"] == UNTESTABLE]
         if untested and len(untested) < len(rows) - 1:
             caption += f" {in_words(untested)} cannot test it."
@@ -230,9 +230,9 @@ class Page:
         self._tables.write(reports.FILE, self._report.as_bytes())
 
 
-def _verdict_row(row: Row, unit: str) -> Row:
+def _verdict_row(row: Row, claim: Claim) -> Row:
     ours = Estimate(row["value"], row["low"], row["high"], np.nan)
-    return {unit: ours, "control": row["control"], "verdict": row["verdict"]}
+    return {claim.unit: ours, f"control: {claim.control}": row["control"], "verdict": row["verdict"]}
 
 
 def _folder_for(chapter: str, owner: str, choices: Choices) -> str:

@@ -193,6 +193,33 @@ def test_poor_runs_give_a_book_that_keeps_text_as_text(visit, tmp_path):
     assert_text_stays_text(tmp_path, visit)
 
 
+def test_another_energy_gives_a_book_of_the_runs_that_have_it(visit, tmp_path):
+    """Of three models, which share no dataset, two have that energy."""
+    run = real_run(80)
+    for name in ("one", "two", "older"):
+        folder, unit = RunFolder(tmp_path / "runs" / name), run.steps["energy_debiased"]
+        steps = run.steps.drop(columns="energy_unit", errors="ignore")
+        folder.put("steps", steps if name == "older" else steps.assign(energy_unit=unit))
+        folder.put("traces", run.traces)
+        folder.put("scores", run.extra("scores"))
+        generation = run.manifest["generation"] | {"model": f"owner/{name}", "dataset": f"{name}.csv"}
+        (folder.path / "manifest.json").write_text(json.dumps(run.manifest | {"generation": generation}))
+    assert (
+        arguments.main(["book", str(tmp_path / "runs"), "--out", str(tmp_path), "--energy", "energy_unit"])
+        == 0
+    )
+    front = prose(visit(tmp_path / "book/index.html"))
+    assert (
+        "Left out, since they lack energy_unit: older on older.csv" in front
+        and "energy = energy_unit" in front
+    )
+    expected = sare.verdicts(run, sare.Analysis(energy="energy_debiased"), only=["non_uniform"])[
+        "value"
+    ].item()
+    verdicts = pd.read_csv(tmp_path / "tables/00_front/verdicts.csv")
+    assert float(verdicts["ours"][0]) == pytest.approx(expected)
+
+
 def test_scored_traces_with_hardly_a_label_give_a_book_of_what_needs_none(tiny_folder, visit, tmp_path):
     rows = [
         {
