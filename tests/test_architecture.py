@@ -27,6 +27,12 @@ def test_each_module_is_listed_and_imports_only_from_its_row_and_those_above():
         assert not {name for name in used if row[name] > row.get(module, len(table))}, file
 
 
+def test_the_files_to_read_exist():
+    files = re.findall(r"`([\w/]+\.py)`", (SOURCES / "book/architecture.md").read_text())
+    assert len(files) > 10
+    assert [file for file in files if not (PACKAGE / file).exists() and not (SOURCES / file).exists()] == []
+
+
 def test_no_module_makes_a_call_that_windows_lacks():
     posix = {
         "fcntl",

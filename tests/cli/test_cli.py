@@ -162,7 +162,7 @@ def test_a_hub_that_never_answers_is_given_up_on(monkeypatch):
 def test_the_benchmarks_run_and_write_their_tables(tiny_folder, tmp_path):
     small = ["--n", "4", "--max-new-tokens", "24", "--out", str(tmp_path)]
     cpu.main(["--model", tiny_folder, "--dataset", "builtin", *small])
-    gpu.main(["--shape", "tiny", "--device", "cpu", *small])
+    gpu.main(["--shape", "tiny", "--device", "cpu", "--stock-questions", "4", "--profile", *small])
     reports = [json.loads(file.read_text()) for file in tmp_path.glob("*.json")]
     assert len(reports) == 2
     for report in reports:
