@@ -15,7 +15,7 @@
 # The paper sorts steps into a few *reasoning states*, meant as kinds of reasoning such as setting up or checking, and follows each trace
 # through them (its 3.2, 3.3 and A.1). This chapter builds the states, and asks what they track.
 #
-# In the code, `choices` holds the runs and the method, and `page.each` applies a function to every run. [Edit any cell](notebooks.md#change-the-method), and the results follow.
+# In the code, `choices` holds the runs and the method, and `page.each` applies a function to every run. [Edit the method](notebooks.md#change-the-method), and the results follow.
 
 # %% tags=["parameters"]
 model = None  # None: as the first chapter or the command was last asked
@@ -84,14 +84,11 @@ measured = page.each(lambda run: sare.measured_steps(run, choices.analysis))
 
 growth = []
 for steps in measured.values():
-    growth += (
-        steps["spectrum"].map(np.sum).groupby(steps["id"]).diff().dropna().tolist()
-    )
+    total = steps["spectrum"].map(np.sum)
+    growth.extend(total.groupby(steps["id"]).diff().dropna())
 
 assert min(growth, default=0) >= 0
-print(
-    f"From one step to the next, the spectrum never shrinks in {len(growth):,} moves."
-)
+print(f"The spectrum shrinks in none of {len(growth):,} moves to a next step.")
 
 # %% [markdown]
 # ## Clustering

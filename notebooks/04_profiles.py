@@ -15,7 +15,7 @@
 # The paper's first research question (its 5.2) has three findings: reasoning states differ in energy, wrong traces have less energy at
 # certain points, and each model has its own range. We draw its Figures 1 to 3 for our runs, then put a number on each finding.
 #
-# In the code, `choices` holds the runs and the method, and `page.each` applies a function to every run. [Edit any cell](notebooks.md#change-the-method), and the results follow.
+# In the code, `choices` holds the runs and the method, and `page.each` applies a function to every run. [Edit the method](notebooks.md#change-the-method), and the results follow.
 
 # %% tags=["parameters"]
 model = None  # None: as the first chapter or the command was last asked

@@ -15,7 +15,7 @@
 # The paper's second research question (its 5.3) is practical: without knowing the answer, can we tell that a trace got it wrong?
 # We build its detector, run its protocol, look at what its tables can show, and then ask again with a stricter test.
 #
-# In the code, `choices` holds the runs and the method, and `page.each` applies a function to every run. [Edit any cell](notebooks.md#change-the-method), and the results follow.
+# In the code, `choices` holds the runs and the method, and `page.each` applies a function to every run. [Edit the method](notebooks.md#change-the-method), and the results follow.
 
 # %% tags=["parameters"]
 model = None  # None: as the first chapter or the command was last asked
