@@ -88,7 +88,7 @@ def claims() -> dict[str, Claim]:
             unit="Ratio",
             statistic="mean energy in the highest model over that in the lowest",
             control="between datasets",
-            needs=f"two models on one dataset, each with {2 * FEW} traces and a positive mean energy",
+            needs=f"two models on one dataset and one of them on another, with {2 * FEW} traces each",
             evidence="steps",
             find=findings.mean_energy,
             combine=findings.between_models,

@@ -21,7 +21,7 @@ def has_energy(steps: pd.DataFrame, column: str) -> bool:
 def how_to_add(column: str) -> str:
     """What to tell a user whose run lacks that `column`."""
     if column in _MEASURED_LATER:
-        return "Add it with `sare.add_energies(run)`, or run the same `sare run` command again."
+        return "Add it with `sare.add_energies(run)`."
     return (
         "The stored energies are energy, energy_debiased, energy_without_answer, energy_trimmed and "
         f"energy_unit. Add your own with `sare.add_energies(run, {{{column!r}: function}})`."

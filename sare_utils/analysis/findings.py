@@ -102,20 +102,19 @@ def mean_over_runs(found: Mapping[Run, Finding]) -> tuple[Finding, list[Run]]:
 def between_models(found: Mapping[Run, Finding]) -> tuple[Finding, list[Run]]:
     """Mean energy's ratio between the highest and lowest model, and between datasets within a model.
 
-    It rests on the datasets that every model has, and on a model's first run of each.
+    The models are compared on the datasets that all have. The control comes from every model that has
+    several, since one dataset alone would give exactly 1, which any two samples beat.
     """
     models = [{run.dataset: run for run in reversed(list(own))} for own in by_model(found).values()]
     datasets = sorted({run.dataset for run in found if all(run.dataset in own for own in models)})
-    if len(models) < 2 or not datasets:
-        raise CannotCompute("it needs two models on one dataset")
-    means = np.array(
-        [[found[own[name]].ours for name in datasets] for own in models]
-    )  # models, datasets, draws
-    if (means <= 0).any():
+    of_datasets = [np.array([found[run].ours for run in own.values()]) for own in models if len(own) > 1]
+    if len(models) < 2 or not datasets or not of_datasets:
+        raise CannotCompute("it needs two models on one dataset, and one of them on another")
+    if any((finding.ours <= 0).any() for finding in found.values()):
         raise CannotCompute("a ratio needs positive energies")
-    of_models = means.mean(axis=1)
+    of_models = np.array([mean_draws(found[own[name]].ours for name in datasets) for own in models])
     finding = Finding(
         ours=of_models.max(axis=0) / of_models.min(axis=0),
-        control=(means.max(axis=1) / means.min(axis=1)).mean(axis=0),
+        control=mean_draws(means.max(axis=0) / means.min(axis=0) for means in of_datasets),
     )
-    return finding, [own[name] for own in models for name in datasets]
+    return finding, [run for own in models for run in own.values()]

@@ -113,17 +113,30 @@ def test_a_signal_planted_in_a_real_run_is_found_and_judged(real, shift, word):
     assert found["model_ranges"].verdict == found["zeros"].verdict == verdicts.UNTESTABLE
 
 
-def test_an_effect_that_is_only_length_is_partly_supported_and_two_models_differ(real):
+def test_an_effect_that_is_only_length_is_partly_supported(real):
     last = real.steps.groupby("id").tail(1).set_index("id")["n_tokens"]
     traces = real.traces.assign(correct=real.traces["id"].map(last) > last.median())
     noise = np.random.default_rng(0).normal(0, 0.01, len(real.steps))
     run = replace(real, traces=traces, steps=real.steps.assign(energy=np.log(real.steps["n_tokens"]) + noise))
-    doubled = replace(run, model="other", model_title="other", steps=run.steps.eval("energy = 2 * energy"))
-    found = judged(run, doubled)
-    assert found["low_endings"].verdict == verdicts.PARTLY
-    assert found["model_ranges"].verdict == verdicts.SUPPORTED and found[
-        "model_ranges"
-    ].value == pytest.approx(2)
+    assert judged(run)["low_endings"].verdict == verdicts.PARTLY
+
+
+def test_models_differ_only_against_a_control_that_could_win(real):
+    def scaled(factor, model, dataset):
+        steps = real.steps.assign(energy=factor * real.steps["energy"])
+        return replace(
+            real, model=model, model_title=model, dataset=dataset, dataset_title=dataset, steps=steps
+        )
+
+    def verdict(*runs):
+        return sare.verdicts([scaled(*run) for run in runs], only=["model_ranges"]).iloc[-1]
+
+    two_models = (1, "a", "x"), (2, "b", "x")
+    assert verdict(*two_models)["verdict"] == verdicts.UNTESTABLE
+    assert verdict(*two_models, (3, "a", "y"))["verdict"] == verdicts.AGAINST
+    found = verdict(*two_models, (1.1, "a", "y"))
+    assert found["verdict"] == verdicts.SUPPORTED
+    assert (found["value"], found["control"]) == pytest.approx((2, 1.1))
 
 
 def test_the_economies_match_the_oracle():

@@ -45,7 +45,7 @@ def test_layers_and_energy_apply_outside_a_notebook_and_only_once():
 @pytest.mark.parametrize(
     ("choices", "cause"),
     [
-        ({"energy": "energy_unit"}, r"sare\.add_energies\(run\).*`sare run` command again"),
+        ({"energy": "energy_unit"}, r"sare\.add_energies\(run\)"),
         ({"energy": "enrgy"}, "The stored energies are"),
         ({"energy": "spectrum"}, "no energy named spectrum"),
         ({"energy": "energy_debiased", "layers": "2:3"}, "whole depth"),
