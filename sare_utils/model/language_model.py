@@ -91,10 +91,7 @@ class LanguageModel:
             return "the model caps its attention logits"
         if getattr(model, "hf_quantizer", None) or len({p.device for p in model.parameters()}) > 1:
             return "the model is quantised or spread over devices"
-        kernels = {
-            "cpu": [torch.float32, torch.bfloat16],
-            "cuda": [torch.float32, torch.bfloat16, torch.float16],
-        }
+        kernels = {"cpu": (torch.float32, torch.bfloat16), "cuda": (torch.float16, torch.bfloat16)}
         if self.dtype not in kernels.get(self.device.type, ()):
             return f"the fast path has no kernel for {self.dtype_name} on {self.device.type}"
         return None

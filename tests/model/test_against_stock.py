@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sare_utils as sare
 from sare_utils.model import engine, geometry
-from sare_utils.model.engine import cuda, cuda_kernels, kv_cache
+from sare_utils.model.engine import cuda, flash_attention, kv_cache
 from tests.support import fake_cuda, oracle, tiny
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -54,7 +54,7 @@ def pair(request):
     with pytest.MonkeyPatch.context() as patch:
         if path == "flash":
             patch.setattr(kv_cache, "is_gpu", lambda device: True)
-            patch.setattr(cuda_kernels, "best_kernel", lambda *_: fake_cuda.flash)
+            patch.setattr(flash_attention, "attend", fake_cuda.flash)
             patch.setattr(cuda.Graphs, "record", fake_cuda.record)
         lm = sare.load_model(model, tokenizer)
         if path == "stock":

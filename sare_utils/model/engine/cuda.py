@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sare_utils.model.engine import cuda_kernels
-from sare_utils.model.engine.cuda_kernels import Ragged
+from sare_utils.model.engine import flash_attention
+from sare_utils.model.engine.flash_attention import Ragged
 from sare_utils.model.engine.layout import Layout
 
 GRAPH_TOKENS = 2048  # above this, a pass hides the cost of launching its kernels
@@ -45,7 +45,6 @@ class GpuAttention:
         self, keys: Tensor, values: Tensor, table: Tensor, counts: np.ndarray, prefix: int, longest: int
     ) -> None:
         self.keys, self.values, self.prefix, self.longest = keys, values, prefix, longest
-        self.kernel = cuda_kernels.best_kernel(keys.device, keys.dtype)
         self.ids, self.positions, self.cells, shares = table[:4, :-2].long()
         self.unshared = shares == 0
         query_starts, key_starts, key_counts, bounds = table[4:]
@@ -61,12 +60,12 @@ class GpuAttention:
         self.values[layer].index_copy_(1, self.cells, value[0])
         query = query[0].transpose(0, 1).contiguous()
         inputs = query, self.keys[layer].transpose(0, 1), self.values[layer].transpose(0, 1)
-        own, own_mass = self.kernel(
+        own, own_mass = flash_attention.attend(
             *inputs, self.own, scale, window if window and window < self.longest else None
         )
         if not self.prefix:
             return own[None]
-        seen, seen_mass = self.kernel(*inputs, self.shared, scale, None)
+        seen, seen_mass = flash_attention.attend(*inputs, self.shared, scale, None)
         prefix_share = torch.sigmoid(seen_mass - own_mass).masked_fill_(self.unshared, 0).T[..., None]
         return torch.lerp(own, seen, prefix_share.to(own.dtype))[None]
 

@@ -1,60 +1,16 @@
-"""torch's two attention kernels for sequences of unequal length, behind one signature.
+"""torch's memory-efficient kernel behind the signature of `flash_attention.attend`.
 
-Each takes (tokens, heads, size) queries, and (cells, KV heads, size) keys and values. It gives the output,
-shaped like the queries, and each query's log-sum-exp, (heads, tokens). A causal mask aligns with the last
-key. They are the operators behind the public functions, which cannot skip a slot's empty cells in torch 2.11.
+It would give the fast engine to cards without flash attention, such as Colab's T4. The engine will use it
+once the GPU tests have shown it right.
 """
-
-from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-
-class Ragged(NamedTuple):
-    """Which queries attend to which keys. The tensors are int32, with an entry for each sequence."""
-
-    query_starts: Tensor  # and one more, for the end
-    key_starts: Tensor  # likewise
-    key_counts: Tensor
-    most_queries: int
-    most_keys: int
-    causal: bool
+from sare_utils.model.engine.flash_attention import Ragged
 
 
-Kernel = Callable[[Tensor, Tensor, Tensor, Ragged, float, int | None], tuple[Tensor, Tensor]]
-
-
-def best_kernel(device: torch.device, dtype: torch.dtype) -> Kernel:
-    """Flash attention needs 16 bits, and an Ampere card or a later one."""
-    has_flash = dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
-    return flash if has_flash and torch.backends.cuda.flash_sdp_enabled() else memory_efficient
-
-
-def flash(
-    query: Tensor, keys: Tensor, values: Tensor, ragged: Ragged, scale: float, window: int | None
-) -> tuple[Tensor, Tensor]:
-    output, log_mass, *_ = torch.ops.aten._flash_attention_forward(
-        query,
-        keys,
-        values,
-        cum_seq_q=ragged.query_starts,
-        cum_seq_k=ragged.key_starts,
-        max_q=ragged.most_queries,
-        max_k=ragged.most_keys,
-        dropout_p=0.0,
-        is_causal=ragged.causal,
-        return_debug_mask=False,
-        scale=scale,
-        seqused_k=ragged.key_counts,
-        window_size_left=window - 1 if window else None,
-        window_size_right=0 if window else None,
-    )
-    return output, log_mass
-
-
-def memory_efficient(
+def attend(
     query: Tensor, keys: Tensor, values: Tensor, ragged: Ragged, scale: float, window: int | None
 ) -> tuple[Tensor, Tensor]:
     """This kernel wants as many query heads as KV heads, so grouped heads are taken apart."""
