@@ -38,8 +38,9 @@ def panels(
 ) -> Figure:
     """A figure with a panel for each of `results`, drawn by `draw(result, ax=ax, **options)`.
 
-    Results by run have a column for each model and a row for each dataset. Others are three abreast, under
-    their keys. `height` is a row's, in inches. `share` is "x", "y" or "xy": the scales that panels share.
+    Results by run have a column for each model and a row for each dataset, if they fill most of that grid.
+    Others are three abreast, under their keys. `height` is a row's, in inches. `share` is "x", "y" or "xy":
+    the scales that panels share.
     """
     if not results:
         return new_figure()
@@ -67,7 +68,8 @@ def _places(keys: list[Any]) -> dict[Any, tuple[int, int]]:
     if all(isinstance(key, Run) for key in keys):
         models = list(dict.fromkeys(run.checkpoint for run in keys))
         datasets = list(dict.fromkeys(run.dataset_title for run in keys))
-        if 1 < len(models) <= 4 and len(keys) > len(models):
+        fills_the_grid = 3 * len(keys) >= 2 * len(models) * len(datasets)
+        if 1 < len(models) <= 4 and len(keys) > len(models) and fills_the_grid:
             return {run: (datasets.index(run.dataset_title), models.index(run.checkpoint)) for run in keys}
     abreast = ceil(len(keys) / ceil(len(keys) / 3))
     return {key: divmod(place, abreast) for place, key in enumerate(keys)}
