@@ -98,7 +98,8 @@ def test_another_value_for_each_step_is_matched_by_its_index():
 def test_runs_are_known_by_their_model_and_dataset_and_not_by_their_labels():
     run = real_run(60)
     base, tuned = (replace(run, model=f"/m/{name}/final", model_title="final") for name in ("base", "tuned"))
-    found = sare.verdicts([base, tuned], QUICK, only=["model_ranges"]).set_index("model")["verdict"]
+    runs = [base, tuned, replace(tuned, dataset="other", dataset_title="other")]
+    found = sare.verdicts(runs, QUICK, only=["model_ranges"]).set_index("model")["verdict"]
     assert found.index.tolist() == ["base-final", "tuned-final", "all models"]
     assert found["all models"] != UNTESTABLE == found["base-final"]
 
