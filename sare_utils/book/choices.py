@@ -25,7 +25,8 @@ class Choices:
     parameters ask for a run that is not stored.
 
     `runs` are those to analyse, with one trace of each problem, as in the paper. `all_runs` are as they are
-    stored, with every sample, and with any recorded runs of a model that thinks. `analysis` is the method.
+    stored, with every sample, and with our recorded runs of thinking and of several samples. `analysis` is
+    the method.
     """
 
     def __init__(self, variables: MutableMapping[str, Any], leads: bool = False) -> None:
@@ -40,7 +41,7 @@ class Choices:
         else:
             runs, self.note = selection.open_runs(request, self.out, leads)
         self.all_runs = told_apart(runs)
-        as_in_paper = [run for run in runs if not (run.is_recorded and selection.thinks(run))]
+        as_in_paper = [run for run in runs if not _is_recorded_experiment(run)]
         self._candidates = told_apart(map(first_samples, as_in_paper or runs))
         self.use()
 
@@ -75,6 +76,11 @@ class Choices:
             if (rows := run.extra(table)) is not None and len(rows):
                 return run, rows
         raise SareError(f"Neither your runs nor the recorded ones in {RECORDED} have the table {table}.")
+
+
+def _is_recorded_experiment(run: Run) -> bool:
+    """Our runs with thinking, or with several samples, ask again what a run by the paper's protocol asks."""
+    return run.is_recorded and (selection.thinks(run) or run.traces["problem_id"].duplicated().any())
 
 
 def runs_with_energy(runs: list[Run], analysis: Analysis) -> list[Run]:
