@@ -21,11 +21,11 @@ from sare_utils.analysis.claims import Claim, claims
 from sare_utils.analysis.energies import how_to_add, with_energy
 from sare_utils.analysis.ranking import FEW, Ranking, has_few
 from sare_utils.analysis.verdicts import UNTESTABLE, judge
-from sare_utils.book import reports, style, tables
+from sare_utils.book import anchors, reports, style, tables
 from sare_utils.book.choices import Choices
 from sare_utils.book.exports import OwnFiles
 from sare_utils.book.sentences import in_words
-from sare_utils.book.viewer import trace_html
+from sare_utils.book.viewer import STYLE, Viewer
 from sare_utils.columns import Row
 from sare_utils.errors import CannotCompute, SareError
 from sare_utils.inputs.problems import digest
@@ -33,6 +33,7 @@ from sare_utils.store.comparing import by_model
 from sare_utils.store.run import Run
 
 T = TypeVar("T")
+Answered = str | Iterable[str]
 
 
 class Page:
@@ -64,6 +65,10 @@ class Page:
         """Show some Markdown `text`."""
         display(Markdown(text))
 
+    def summary(self, text: str) -> None:
+        """Show the chapter's answer, as Markdown `text`. The book lifts it to the top of the page."""
+        display(Markdown(text, metadata={"role": "summary"}))
+
     def say_sources(self) -> None:
         """Say which runs the chapter works on."""
         runs = self.choices.runs
@@ -72,7 +77,7 @@ class Page:
             for model, own in by_model(dict.fromkeys(runs)).items()
         ]
         kind = "recorded runs" if all(run.is_recorded for run in runs) else "runs"
-        self.say(f"*Computed from {kind} of {'; '.join(models)}.*")
+        display(Markdown(f"Computed from {kind} of {'; '.join(models)}.", metadata={"role": "sources"}))
         for notice in dict.fromkeys([self.choices.note, *(run.authorship for run in runs)]):
             if notice:
                 self.say(f"> {notice}")
@@ -106,13 +111,19 @@ class Page:
             self.say(f"*Left out of means, with under {FEW} right or {FEW} wrong answers: {in_words(few)}.*")
         return enough
 
-    def table(self, name: str, results: tables.Results, caption: str, digits: int = 2) -> None:
-        """Show `results` as a table under a `caption`, to so many `digits`, and `save` it as `name`."""
+    def table(
+        self, name: str, results: tables.Results, caption: str, digits: int = 2, *, paper: Answered = ()
+    ) -> None:
+        """Show `results` as a table under a `caption`, to so many `digits`, and `save` it as `name`.
+
+        `paper` names what it answers in the paper, such as "Table 4", or lists several.
+        """
         if len(results) == 0:
             self.say("> **Cannot be computed** for any run, so there is no table.")
             return
         self.save(name, results, caption, digits)
-        display(HTML(tables.to_html(tables.as_table(results), caption, digits)))
+        html = tables.to_html(tables.as_table(results), caption, digits)
+        self._show("tables", name, html, paper)
 
     def save(self, name: str, results: tables.Results, caption: str, digits: int = 2) -> None:
         """Save `results` as `name`: in full as CSV, and as LaTeX with a `caption`, to so many `digits`.
@@ -130,20 +141,19 @@ class Page:
         return f"{name}-{run.label if several_models else run.dataset_title}"
 
     def printed(self, metric: str, numbers: Iterable[int]) -> None:
-        """Show the paper's own tables of a `metric` with these `numbers`, folded away, and save them."""
-        shown, numbers = "", list(numbers)
+        """Show the paper's own tables of a `metric` with these `numbers`, and save them."""
         for number in numbers:
             table = paper_tables.with_dummy(number).dropna()
             caption = (
                 f"Table {number}, as printed: {metric} for {table.index[0][0]}. The last column is ours."
             )
-            self.save(f"table_{number}_printed", table.droplevel("model"), caption, 3)
-            shown += tables.to_html(table.droplevel("model"), caption, 3)
-        summary = f"The paper's Tables {numbers[0]} to {numbers[-1]}, beside flagging every answer"
-        display(HTML(f'<details class="sare-printed"><summary>{summary}</summary>{shown}</details>'))
+            self.table(f"table_{number}_printed", table.droplevel("model"), caption, 3)
 
-    def figure(self, name: str, drawn: Figure | Axes, caption: str) -> None:
-        """Show what was `drawn` above a `caption`, and save it as `name`, in PNG and PDF."""
+    def figure(self, name: str, drawn: Figure | Axes, caption: str, *, paper: Answered = ()) -> None:
+        """Show what was `drawn` above a `caption`, and save it as `name`, in PNG and PDF.
+
+        `paper` names what it answers in the paper, such as "Figure 1", or lists several.
+        """
         figure: Any = drawn if isinstance(drawn, Figure) else drawn.figure
         plt.close(figure)  # or Jupyter would show it again
         if not figure.axes:
@@ -154,27 +164,36 @@ class Page:
             images[suffix] = BytesIO()
             # A figure with no layout of its own may have labels outside its edge.
             edge = "tight" if figure.get_layout_engine() is None else None
-            figure.savefig(images[suffix], format=suffix, dpi=170, bbox_inches=edge)
+            figure.savefig(images[suffix], format=suffix, dpi=200, bbox_inches=edge)
             if edge is None:
                 figure.set_layout_engine("none")  # laid out once is enough
             self._figures.write(f"{_file_name(name)}.{suffix}", images[suffix].getvalue())
         png = base64.b64encode(images["png"].getvalue()).decode()
-        display(
-            HTML(
-                '<figure class="sare-figure tex2jax_ignore mathjax_ignore">'
-                f'<img src="data:image/png;base64,{png}" alt="{escape(_alt_text(figure))}" '
-                f'style="width:100%;max-width:50em"><figcaption>{escape(caption)}</figcaption></figure>'
-            )
+        html = (
+            '<figure class="sare-figure tex2jax_ignore mathjax_ignore">'
+            f'<img src="data:image/png;base64,{png}" alt="{escape(_alt_text(figure))}" '
+            f'style="width:100%;max-width:620px"><figcaption>{escape(caption)}</figcaption></figure>'
         )
+        self._show("figures", name, html, paper)
+
+    def _show(self, kind: str, name: str, html: str, paper: Answered) -> None:
+        """With its anchors, and with where its files are, for the book's download links."""
+        answered = [paper] if isinstance(paper, str) else list(paper)
+        answered = [item for item in answered if item not in self._report.answers]
+        if answered:
+            self._report.answers += answered
+            self._save_report()
+        marks = "".join(f'<span id="{anchors.of_paper(item)}"></span>' for item in answered)
+        stem = _file_name(name)
+        html = f'<div class="sare-result" id="{anchors.of_result(kind, stem)}">{marks}{html}</div>'
+        display(HTML(html, metadata={"saved": f"{kind}/{self.folder}/{stem}"}))
 
     def trace(self, run: Run, trace_id: str, steps: pd.DataFrame | None = None) -> None:
         """Show the trace `trace_id` of a `run`. `steps` replace the run's, say to show their states."""
         analysis = self.choices.analysis
-        trace = run.traces[run.traces["id"] == trace_id].iloc[0]
         if steps is None:
             steps = with_energy(run.steps, analysis) if run in self.choices.runs else run.steps
-        first_layer = analysis.first_layer if "whole_depth_profile" in steps else 1
-        display(HTML(trace_html(trace, steps, first_layer)))
+        display(HTML(STYLE + Viewer(run, steps, analysis).html(trace_id)))
 
     def compare(self, what: str, ours: ArrayLike, library: ArrayLike) -> None:
         """Say whether `ours`, a chapter's own result for `what`, equals the `library`'s.
@@ -193,9 +212,10 @@ class Page:
 
     def headline(self, text: str) -> None:
         """Show some Markdown `text`, and hand it to the front page too."""
-        self.say(text)
         if text not in self._report.headlines:
             self._report.headlines.append(text)
+        anchor = anchors.of_headline(self._report.chapter, self._report.headlines.index(text))
+        self.say(f'<div class="sare-headline" id="{anchor}">\n\n{text}\n\n</div>')
         self._save_report()
 
     def verdict(self, claim: str, evidence: Mapping[Run, Any], **definitions: Any) -> None:

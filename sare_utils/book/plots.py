@@ -5,7 +5,6 @@ A function that draws takes `ax`, by default the current axes, and returns it. N
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from itertools import cycle
-from math import ceil
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -16,11 +15,13 @@ from matplotlib.figure import Figure
 
 from sare_utils.analysis.bootstrap import Estimate
 from sare_utils.analysis.methods import Method, colour_of, label_of
+from sare_utils.book.distributions import boxes, mark_cropped, outlier_limit, violins
 from sare_utils.book.style import BLUE, GREEN, GREY, INK, MARKERS, ORANGE, OUTCOMES, PURPLE, SERIES
 from sare_utils.store.run import Run
 
 __all__ = ["BLUE", "GREEN", "GREY", "INK", "ORANGE", "OUTCOMES", "PURPLE"]
-WIDTH = 7.5  # inches, which fills the book's column
+__all__ += ["boxes", "mark_cropped", "outlier_limit", "violins"]
+WIDTH = 6  # inches. At this width, a phone shows 11-point text at about 9.5 pixels.
 
 
 def new_figure(height: float = 3) -> Figure:
@@ -39,12 +40,12 @@ def panels(
     """A figure with a panel for each of `results`, drawn by `draw(result, ax=ax, **options)`.
 
     Results by run have a column for each model and a row for each dataset, if they fill most of that grid.
-    Others are three abreast, under their keys. `height` is a row's, in inches. `share` is "x", "y" or "xy":
+    Others are two abreast, under their keys. `height` is a row's, in inches. `share` is "x", "y" or "xy":
     the scales that panels share.
     """
     if not results:
         return new_figure()
-    places = _places(list(results))
+    places = _places(list(results), most_models=2 if draw in (intervals, boxes, violins) else 3)
     rows, columns = (max(numbers) + 1 for numbers in zip(*places.values(), strict=True))
     figure = new_figure(1 + rows * height)
     grid = figure.subplots(rows, columns, squeeze=False, sharex="x" in share, sharey="y" in share)
@@ -64,15 +65,14 @@ def panels(
     return figure
 
 
-def _places(keys: list[Any]) -> dict[Any, tuple[int, int]]:
+def _places(keys: list[Any], most_models: int) -> dict[Any, tuple[int, int]]:
     if all(isinstance(key, Run) for key in keys):
         models = list(dict.fromkeys(run.checkpoint for run in keys))
         datasets = list(dict.fromkeys(run.dataset_title for run in keys))
         fills_the_grid = 3 * len(keys) >= 2 * len(models) * len(datasets)
-        if 1 < len(models) <= 4 and len(keys) > len(models) and fills_the_grid:
+        if 1 < len(models) <= most_models and len(keys) > len(models) and fills_the_grid:
             return {run: (datasets.index(run.dataset_title), models.index(run.checkpoint)) for run in keys}
-    abreast = ceil(len(keys) / ceil(len(keys) / 3))
-    return {key: divmod(place, abreast) for place, key in enumerate(keys)}
+    return {key: divmod(place, 2) for place, key in enumerate(keys)}
 
 
 def _title(key: Hashable, above: Any, several_models: bool) -> str:
@@ -99,7 +99,7 @@ def label_once(figure: Figure) -> None:
                 place(label.replace("_", " "), fontsize=plt.rcParams["axes.labelsize"])
                 axis.set_label_text("")
     if entries:
-        abreast = max(1, 90 // (8 + max(map(len, entries))))  # about 90 letters fit across the page
+        abreast = max(1, 84 // (7 + max(map(len, entries))))  # about 84 letters fit across the page
         figure.legend(entries.values(), entries, loc="outside upper center", ncols=abreast, frameon=False)
 
 
@@ -155,7 +155,7 @@ def interval_panels(groups: Mapping[str, Mapping[str, Mapping[Any, Estimate]]], 
     rows = options.pop("rows", None) or [
         row for group in groups.values() for own in group.values() for row in own
     ]
-    height = 0.3 + len(set(rows)) * (0.1 + 0.08 * len(series))
+    height = 0.3 + len(set(rows)) * (0.12 + 0.08 * len(series))
     return panels(intervals, groups, height=height, share="xy", rows=rows, series=series, **options)
 
 
@@ -209,7 +209,7 @@ def one_step(layers: list[np.ndarray], terms: np.ndarray) -> Figure:
     ax.set(xlabel="layer $l$", ylabel="change to layer $l+1$\n(1 - CKA)")
     ax.locator_params(axis="x", integer=True)
     note = f"the bars add up to the step's energy: {terms.sum():.2f}"
-    ax.text(0.5, 0.85, note, transform=ax.transAxes, ha="center", fontsize=11)
+    ax.text(0.5, 0.85, note, transform=ax.transAxes, ha="center")
     return figure
 
 

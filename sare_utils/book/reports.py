@@ -32,6 +32,7 @@ class Report:
     method: dict[str, Any] = field(default_factory=dict)  # those that are not the paper's, as it ended
     edits: list[str] = field(default_factory=list)  # the chapter's definitions that differ from the library's
     headlines: list[str] = field(default_factory=list)
+    answers: list[str] = field(default_factory=list)  # the paper's figures and tables that it answers
     verdicts: dict[str, list[Row]] = field(default_factory=dict)  # by claim
 
     def as_bytes(self) -> bytes:

@@ -18,8 +18,11 @@ MARKERS = "os^Dv*"
 
 def use_book_style() -> None:
     """Set each of Matplotlib's settings to the book's, unless the user has changed it."""
-    ours: dict[Any, Any] = sns.axes_style("whitegrid") | sns.plotting_context("notebook", font_scale=0.85)
+    ours: dict[Any, Any] = sns.axes_style("whitegrid") | sns.plotting_context("notebook")
     ours |= {"grid.color": "#ececec", "pdf.fonttype": 42, "axes.prop_cycle": f"cycler(color={SERIES})"}
+    ours |= dict.fromkeys(["font.size", "axes.labelsize", "axes.titlesize", "legend.title_fontsize"], 11)
+    ours |= dict.fromkeys(["xtick.labelsize", "ytick.labelsize", "legend.fontsize"], 10.5)
+    ours |= {"xtick.major.size": 0, "ytick.major.size": 0, "axes.linewidth": 0.8, "legend.columnspacing": 1}
     for name, value in ours.items():
         if matplotlib.rcParams[name] == matplotlib.rcParamsDefault[name]:
             matplotlib.rcParams[name] = value

@@ -87,9 +87,9 @@ def test_a_saved_detector_marks_the_suspect_step_in_the_viewer(labelled, tiny_fo
         tmp_path, tiny_folder, "new", [*new, {"question": "q", "response": ""}], detector=tmp_path / "d.json"
     )
     assert run.traces["suspect_step"][:10].tolist() == [row["first_error_step"] + 1 for row in rows]
-    before, _, after = sare.view(run).data.partition("suspect step")
-    assert before.count("Take") == rows[0]["first_error_step"] + 1 and "suspect" not in after
-    assert "suspect" not in sare.view(run, "10").data
+    before, _, after = sare.view(run).data.partition("Suspect step")
+    assert before.count("Details of step") == rows[0]["first_error_step"] and "Suspect" not in after
+    assert "Suspect" not in sare.view(run, "10").data
 
 
 def test_the_ratio_of_the_papers_worked_example():

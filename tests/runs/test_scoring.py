@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -139,9 +140,10 @@ def test_the_viewer_shows_every_step_and_keeps_text_as_text(score):
     text = "Hello there.\nStep 1: <script>alert(1)</script> $x$\nStep 2: ```{raw} html"
     run = score([*MANY, {"id": "odd", "question": "<b>", "response": text}])
     html, own = sare.view(run, "odd", k=2).data, run.steps[run.steps["id"] == "odd"]
+    html = re.sub(r"<span style=.*?>(.*?)</span>", r"\1", html, flags=re.DOTALL)  # each token has its own
     assert "<script" not in html and "<b>" not in html and "&lt;script&gt;" in html and "Hello there." in html
-    assert html.count(", state ") == 2 and html.count('title="layers') == 2 * 3 and "Not graded" in html
-    assert all(f"energy {energy:.4f}" in html for energy in own["energy"])
+    assert html.count("reasoning state ") == html.count("<svg") == 2 and "Not graded" in html
+    assert all(f"energy is {energy:.4f}" in html for energy in own["energy"])
     with pytest.raises(sare.SareError, match="no trace 'x'"):
         sare.view(run, "x")
 

@@ -1,0 +1,42 @@
+"""The GSM8K questions that come with the book, and the traces whose tokens a shared copy keeps.
+
+A shared copy never holds a question. The book finds those that it may show in a file of its own.
+"""
+
+import json
+from functools import cache
+
+import pandas as pd
+
+from sare_utils.locations import SOURCES
+from sare_utils.store.run import Run
+
+_OF_EACH_OUTCOME = 30
+
+
+@cache
+def questions() -> pd.DataFrame:
+    """The `problem_id`, `question` and `gold` of each GSM8K problem that comes with the book."""
+    file = SOURCES / "data" / "gsm8k_questions.json"
+    return pd.DataFrame(json.loads(file.read_text(encoding="utf-8"))["questions"])
+
+
+def with_questions(run: Run) -> pd.DataFrame:
+    """The `run`'s traces. Those of a shared copy gain a `question` and a `gold`, if the book has them."""
+    if "question" in run.traces or run.dataset != "gsm8k":
+        return run.traces
+    return run.traces.merge(questions(), on="problem_id", how="left")
+
+
+def first_of_each_outcome(traces: pd.DataFrame) -> pd.DataFrame:
+    """Of each problem's `traces`, the first right one, the first wrong one, and the first ungraded one."""
+    return traces.drop_duplicates(["problem_id", "correct"])
+
+
+def shared_tokens(run: Run) -> pd.DataFrame | None:
+    """The tokens of the traces that the explorer shows, and of the first 30 right and 30 wrong ones."""
+    if run.dataset != "gsm8k" or (tokens := run.extra("tokens")) is None:
+        return None
+    explored = first_of_each_outcome(run.traces[run.traces["problem_id"].isin(questions()["problem_id"])])
+    first = run.traces.groupby("correct").head(_OF_EACH_OUTCOME)
+    return tokens[tokens["id"].isin([*explored["id"], *first["id"]])]
