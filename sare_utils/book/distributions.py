@@ -146,7 +146,11 @@ def _frame(
     ax.grid(False, axis="y")
     ax.locator_params(axis="x", nbins=4)
     # Texts, and not a second axis, which would double the time to draw.
-    beside = {"xycoords": ax.get_yaxis_transform(), "xytext": (4, 0), "textcoords": "offset points"}
+    beside: dict[str, Any] = {
+        "xycoords": ax.get_yaxis_transform(),
+        "xytext": (4, 0),
+        "textcoords": "offset points",
+    }
     for row, count in enumerate(counts):
         ax.annotate(count, (1, row), va="center_baseline", fontsize=10, **beside)
     ax.annotate(counted, (1, -0.5), va="bottom", fontsize=10, style="italic", annotation_clip=False, **beside)
@@ -156,6 +160,6 @@ def _frame(
         reach = (limit - least) or 1
         edge = limit + reach * _MARGIN / (1 - _MARGIN)
         ax.axvspan(limit, edge, color=GREY, alpha=0.2, linewidth=0)
-        ticks = MaxNLocator(4).tick_values(least, limit)
+        ticks = np.array(MaxNLocator(4).tick_values(least, limit))
         ax.set_xticks(ticks[ticks <= limit])
         ax.set_xlim(least - 0.04 * reach, edge)
