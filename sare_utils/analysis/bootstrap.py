@@ -62,10 +62,21 @@ def resampled_weights(groups: np.ndarray | pd.Series) -> np.ndarray:
     return _times_drawn(len(distinct))[group]
 
 
-def summarise(draws: np.ndarray, null: float = 0) -> Estimate:
-    """The estimate that some `draws` give, with its p-value against the `null` value."""
+def cover_training(draws: np.ndarray, folds: int = 5) -> np.ndarray:
+    """Widen the `draws` of a share or a metric of out-of-fold predictions, from so many `folds`.
+
+    Resampling fixed predictions ignores that each test row also trained the other folds' models. Nadeau
+    and Bengio (2003) correct the variance of a mean over J splits from 1/J of one split's to
+    1/J + n_test/n_train. We count J as the folds alone, since repeats reuse the same rows.
+    """
+    widening = (1 + folds / (folds - 1)) ** 0.5
+    return (draws[0] + widening * (draws - draws[0])).clip(0, 1)
+
+
+def summarise(draws: np.ndarray, null: float = 0, level: float = 0.95) -> Estimate:
+    """The estimate that some `draws` give, with an interval of that `level`, and p against `null`."""
     value, resampled = float(draws[0]), draws[1:]
-    low, high = np.quantile(resampled, [0.025, 0.975])
+    low, high = np.quantile(resampled, [(1 - level) / 2, (1 + level) / 2])
     # Counting resamples cannot give a p-value under 1 / RESAMPLES, which Holm's correction needs.
     z = abs(value - null) / max(resampled.std(), 1e-6)
     return Estimate(value, float(low), float(high), erfc(z / 2**0.5))

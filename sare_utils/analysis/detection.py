@@ -231,7 +231,7 @@ def detect(
             Method.SHUFFLED: cases.out_of_fold([_shuffled(fold) for fold in folds]),
             Method.FLAG_EVERYTHING: np.ones(len(cases.wrong)),
         }
-    return Ranking(cases.wrong, scores, cases.groups)
+    return Ranking(cases.wrong, scores, cases.groups, cases.analysis.folds)
 
 
 def _shuffled(fold: Fold) -> Fold:

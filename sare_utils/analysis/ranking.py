@@ -1,15 +1,17 @@
 """How well scores rank wrong answers first."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from sare_utils.analysis.bootstrap import Estimate, resampled_weights, summarise
+from sare_utils.analysis.bootstrap import Bootstrap, Estimate, cover_training, resampled_weights, summarise
 from sare_utils.errors import CannotCompute, SareError
 
 FEW = 20  # with fewer right or wrong answers than this, a result is marked
+FEW_QUESTIONS = 10
 
 
 def require_both_classes(wrong: np.ndarray, least: int) -> None:
@@ -51,34 +53,62 @@ METRICS = {"AUROC": auroc, "AUPRC": average_precision}
 class Ranking:
     """Scores judged on the same traces, and on the same resamples, so that differences are paired.
 
-    `wrong` has a flag for each trace. Each of `scores` is higher for wrong, and is one row or, from
-    repeated cross-validation, several, whose metrics are averaged. Traces with the same value in `groups`,
-    such as their question, are resampled together.
+    `wrong` has a flag for each trace. Each of `scores` is higher for wrong. A fixed score has a value for
+    each trace. A learned one is a (repeats, traces) array from cross-validation with so many `folds`: its
+    repeats' metrics are averaged, and its intervals cover its training. Traces with the same value in
+    `groups`, such as their question, are resampled together.
     """
 
-    def __init__(self, wrong: np.ndarray, scores: Mapping[Any, np.ndarray], groups: np.ndarray | None = None):
-        self.wrong, self.scores = np.asarray(wrong, bool), scores
+    metrics: tuple[str, ...] = tuple(METRICS)
+
+    def __init__(
+        self,
+        wrong: np.ndarray,
+        scores: Mapping[Any, np.ndarray],
+        groups: np.ndarray | None = None,
+        folds: int = 5,
+    ) -> None:
+        self.wrong, self.scores, self.folds = np.asarray(wrong, bool), scores, folds
         require_both_classes(self.wrong, 2)
         for name, score in scores.items():
             if not np.isfinite(score).all():
                 raise CannotCompute(f"{name} is not finite for every trace")
-        self.groups = np.arange(len(wrong)) if groups is None else groups
-        weights = resampled_weights(self.groups)
-        weights = weights[:, weights[self.wrong].any(0) & weights[~self.wrong].any(0)]
-        # A few resamples at a time stay in the processor's cache.
-        self._weights = [np.ascontiguousarray(part) for part in np.array_split(weights, 32, axis=1)]
+        self.groups = np.arange(len(wrong)) if groups is None else np.asarray(groups)
         self._draws: dict[tuple[str, str], np.ndarray] = {}
 
     def draws(self, name: str, metric: str = "AUROC") -> np.ndarray:
         """The `metric`, AUROC or AUPRC, of the score `name`: on the data, and then on each resample."""
-        if name not in self.scores or metric not in METRICS:
-            known = ", ".join(map(str, self.scores))
-            raise SareError(f"There is no {metric} of {name}. There are AUROC and AUPRC of: {known}.")
+        if name not in self.scores or metric not in self.metrics:
+            metrics, known = " and ".join(self.metrics), ", ".join(map(str, self.scores))
+            raise SareError(f"There is no {metric} of {name}. There is {metrics} of: {known}.")
         if (name, metric) not in self._draws:
-            rows, compute = np.atleast_2d(np.asarray(self.scores[name], float)), METRICS[metric]
-            each = [np.hstack([compute(self.wrong, row, part) for part in self._weights]) for row in rows]
-            self._draws[name, metric] = np.mean(each, axis=0)
+            score = np.asarray(self.scores[name], float)
+            draws = np.mean([self._resampled(row, metric) for row in np.atleast_2d(score)], axis=0)
+            self._draws[name, metric] = cover_training(draws, self.folds) if score.ndim == 2 else draws
         return self._draws[name, metric]
+
+    @cached_property
+    def _weights(self) -> list[np.ndarray]:
+        weights = resampled_weights(self.groups)
+        weights = weights[:, weights[self.wrong].any(0) & weights[~self.wrong].any(0)]
+        # A few resamples at a time stay in the processor's cache.
+        return [np.ascontiguousarray(part) for part in np.array_split(weights, 32, axis=1)]
+
+    def _resampled(self, score: np.ndarray, metric: str) -> np.ndarray:
+        return np.hstack([METRICS[metric](self.wrong, score, part) for part in self._weights])
+
+    def within_questions(self) -> "Ranking":
+        """The same scores, judged only on right and wrong traces of one question, whose difficulty is equal.
+
+        Its AUROC is the mean of each question's, over the questions that have both.
+        """
+        mixed = (pd.Series(self.wrong).groupby(self.groups).transform("nunique") == 2).to_numpy()
+        if (questions := len(set(self.groups[mixed]))) < FEW_QUESTIONS:
+            raise CannotCompute(
+                f"it needs {FEW_QUESTIONS} questions with both right and wrong answers, and has {questions}"
+            )
+        scores = {name: np.asarray(score)[..., mixed] for name, score in self.scores.items()}
+        return _WithinQuestions(self.wrong[mixed], scores, self.groups[mixed], self.folds)
 
     def estimate(self, name: str, metric: str = "AUROC") -> Estimate:
         """The `metric` of the score `name`, with p against chance."""
@@ -92,7 +122,18 @@ class Ranking:
         """A row for each score and metric, with its 95% interval."""
         rows = []
         for name in self.scores:
-            for metric in METRICS:
+            for metric in self.metrics:
                 value, low, high, _ = self.estimate(name, metric)
                 rows.append((str(name), metric, value, low, high))
         return pd.DataFrame(rows, columns=["method", "metric", "value", "low", "high"])
+
+
+class _WithinQuestions(Ranking):
+    metrics = ("AUROC",)
+
+    def _resampled(self, score: np.ndarray, metric: str) -> np.ndarray:
+        traces = pd.DataFrame({"problem_id": self.groups, "wrong": self.wrong, "score": score})
+        ranks = traces.groupby("problem_id")["score"].rank()
+        counts = traces.assign(ranks=ranks * self.wrong, right=~self.wrong).groupby("problem_id").sum()
+        wins = counts["ranks"] - counts["wrong"] * (counts["wrong"] + 1) / 2  # Mann and Whitney's U
+        return Bootstrap(counts.reset_index()).mean(wins / (counts["wrong"] * counts["right"]))
