@@ -34,7 +34,6 @@ import sare_utils as sare
 from sare_utils.analysis.bootstrap import mean_draws, summarise
 from sare_utils.analysis.methods import CONFIDENCES, Method
 from sare_utils.beyond import rivals
-from sare_utils.beyond.feature_groups import GEOMETRY, GROUPS
 from sare_utils.book import plots
 from sare_utils.book.sentences import in_words, span
 from sare_utils.errors import CannotCompute
@@ -140,8 +139,8 @@ others = [
     Method.SARE_AND_COUNT,
     Method.PROBE,
 ]
-means = means_of([*others, Method.OURS])
-passes = {method: method.passes for method in [*others, Method.OURS]}
+means = means_of([*others, Method.FIRST_DESIGN])
+passes = {method: method.passes for method in [*others, Method.FIRST_DESIGN]}
 
 deep = {}
 for run, board in boards.items():
@@ -195,14 +194,14 @@ for group, members in groups.items():
     ]
     lines = [f"On the **{group}**, our detector's AUROC:", ""]
     for described, rival, aim in aims:
-        lead = gap(members, Method.OURS, rival)
+        lead = gap(members, Method.FIRST_DESIGN, rival)
         line = f"- minus that of {described} is {lead.text(3)}."
         if members is untouched:
             line += f" That {'meets' if lead.value >= aim else 'misses'} the aim of {aim:.2f}."
         lines.append(line)
     page.say("\n".join(lines))
 
-four = [Method.ENTROPY, Method.SARE_AND_COUNT, Method.PROBE, Method.OURS]
+four = [Method.ENTROPY, Method.SARE_AND_COUNT, Method.PROBE, Method.FIRST_DESIGN]
 page.table(
     "by_run",
     page.each(
@@ -210,30 +209,6 @@ page.table(
     ),
     "Four of the scores, run by run: AUROC with 95% intervals.",
 )
-
-# %% [markdown]
-# ## What was tried, and what does geometry add?
-#
-# We tried each group of features alone, and then several stacks on top of length and confidence. *Geometry* is SARE's twelve features,
-# the energies beside the steps' lengths, and the depth profiles of the first, the mean and the last step.
-
-# %% tags=["hide-input"]
-tried = means_of([*map(rivals.alone, GROUPS), *rivals.STACKS])
-caption = "Mean AUROC of each group of features, and of each stack, with 95% intervals."
-green = {rivals.alone(features): plots.GREEN for features in GEOMETRY}
-show_means("tried", tried, caption, colours=green)
-page.save("tried", pd.DataFrame(tried), caption)
-
-for group, members in groups.items():
-    alone = {features: tried[group][rivals.alone(features)] for features in GEOMETRY}
-    best = max(alone, key=lambda features: alone[features].value)
-    over_plain = gap(members, Method.PLAIN_AND_GEOMETRY, Method.PLAIN)
-    over_all = gap(members, Method.EVERYTHING, Method.PLAIN_AND_ALL_STATES)
-    page.say(
-        f"On the **{group}**, the best geometric group alone is *{best}*, at {alone[best]}. "
-        f"Added to length and confidence, geometry changes AUROC by {over_plain.text(3)}. "
-        f"Added to those and the hidden states, by {over_all.text(3)}."
-    )
 
 # %% [markdown]
 # ## Can `p_wrong` be taken at its word?
@@ -249,9 +224,11 @@ def reliability(wrong, chances):
 
 
 def diagram(board, ax):
-    predicted, observed, _ = reliability(board.wrong, board.scores[Method.OURS][0])
+    predicted, observed, _ = reliability(
+        board.wrong, board.scores[Method.FIRST_DESIGN][0]
+    )
     ax.plot([0, 1], [0, 1], color=plots.GREY, linestyle="--", linewidth=1)
-    ax.plot(predicted, observed, "o-", color=Method.OURS.colour, markersize=4)
+    ax.plot(predicted, observed, "o-", color=Method.FIRST_DESIGN.colour, markersize=4)
     ax.set(xlabel="predicted chance of wrong", ylabel="share that is wrong")
 
 
@@ -270,7 +247,7 @@ def calibration_error(wrong, chances):
 
 
 def calibration(board):
-    wrong, rounds = board.wrong, board.scores[Method.OURS]
+    wrong, rounds = board.wrong, board.scores[Method.FIRST_DESIGN]
     simulated = np.random.default_rng(0).random((100, len(wrong))) < rounds[0]
     return {
         "Brier": np.mean((rounds - wrong) ** 2),
@@ -300,7 +277,7 @@ if errors:
 
 # %%
 def precisions(board):
-    worst_first = np.argsort(-board.scores[Method.OURS], axis=1, kind="stable")
+    worst_first = np.argsort(-board.scores[Method.FIRST_DESIGN], axis=1, kind="stable")
     row = {"at random": board.wrong.mean()}
     for budget in (0.05, 0.1, 0.2, 0.5):
         checked = worst_first[:, : max(1, round(budget * len(board.wrong)))]
@@ -324,15 +301,15 @@ for name, own in by_model(boards).items():
     titles = [run.dataset_title for run in own]
     table = pd.DataFrame(np.nan, index=titles, columns=titles)
     for target, board in own.items():
-        at_home = board.estimate(Method.OURS).value
+        at_home = board.estimate(Method.FIRST_DESIGN).value
         table.loc[target.dataset_title, target.dataset_title] = at_home
         for source in own:
-            if (key := rivals.trained_on(source)) in board.scores:
+            if (key := rivals.trained_on(source, Method.FIRST_DESIGN)) in board.scores:
                 moved = board.estimate(key).value
                 table.loc[source.dataset_title, target.dataset_title] = moved
                 changes.append(moved - at_home)
                 transfer_errors.append(
-                    calibration_error(board.wrong, board.scores[key][0])
+                    calibration_error(board.wrong, board.scores[key])
                 )
     caption = f"AUROC for {name}, fitted on the row and tested on the column. The diagonal is out of fold."
     page.table(f"transfer-{name}", table, caption)

@@ -30,7 +30,7 @@ from sare_utils.analysis.bootstrap import Bootstrap, clear, summarise
 from sare_utils.analysis.energies import with_energy
 from sare_utils.analysis.methods import Method
 from sare_utils.analysis.ranking import FEW
-from sare_utils.beyond import first_error, voting
+from sare_utils.beyond import first_error, strategies
 from sare_utils.book import plots
 from sare_utils.book.sentences import in_words
 
@@ -87,9 +87,8 @@ page.save("first_wrong_step", aurocs, "AUROC for the first wrong step.")
 # %% tags=["hide-input"]
 lines = []
 for run, ranking in rankings.items():
-    ours, low = aurocs[run][Method.OURS], aurocs[run][Method.LOW_ENERGY]
-    lead = ranking.difference(Method.OURS, Method.PLACE)
-    added = ranking.difference(Method.OURS_AND_GEOMETRY, Method.OURS)
+    ours, low = aurocs[run][Method.FIRST_DESIGN], aurocs[run][Method.LOW_ENERGY]
+    lead = ranking.difference(Method.FIRST_DESIGN, Method.PLACE)
     if low.high < 0.5:
         reading = "a wrong step has more energy than a right one"
     elif low.low > 0.5:
@@ -99,7 +98,7 @@ for run, ranking in rankings.items():
     lines.append(
         f"- With **{run.label}**, ours reaches {ours.text(3)}, which {'meets' if ours.value >= 0.82 else 'misses'} the aim. "
         f"Its lead over length and position is {lead.text(3)}, which is {'clear' if lead.low > 0 else 'not clear'}. "
-        f"Low energy scores {low}: {reading}. Adding geometry to ours changes it by {added.text(3)}."
+        f"Low energy scores {low}: {reading}."
     )
 page.say("\n".join(lines))
 
@@ -117,7 +116,10 @@ def hit_rates(table):
         "a random step": 1 / flawed.groupby("id").size()[marked.index],
         "the lowest energy": lowest[marked.index] == marked["step"],
     }
-    detectors = {"by length and position": Method.PLACE, "our suspect": Method.OURS}
+    detectors = {
+        "by length and position": Method.PLACE,
+        "our suspect": Method.FIRST_DESIGN,
+    }
     for name, method in detectors.items():
         suspects = first_error.suspect_steps(flawed, flawed[method].to_numpy())
         hits[name] = suspects[marked.index] == marked["step"]
@@ -153,19 +155,20 @@ for trace_id in wrong["id"][wrong["n_steps"] >= 4][:1]:
 
 # %% tags=["hide-input"]
 run, draws = choices.studied("resampling")
-outcomes = voting.outcomes(draws)
+outcomes = strategies.outcomes(draws)
 right = {name: Bootstrap(rows).mean(rows["right"]) for name, rows in outcomes.items()}
 page.say(
     f"*Computed from {'a recorded' if run.is_recorded else 'your own'} experiment with {run.label}: "
-    f"{len(outcomes[voting.ONE])} questions, and {(draws['draw'] > 0).sum():,} further answers.*"
+    f"{len(outcomes[strategies.ONE])} questions, and {(draws['draw'] > 0).sum():,} further answers.*"
 )
-gains = {name: summarise(right[name] - right[voting.ONE]) for name in right}
-del gains[voting.ONE]
+gains = {name: summarise(right[name] - right[strategies.ONE]) for name in right}
+del gains[strategies.ONE]
 from_lowest, from_random, from_suspect = map(
-    voting.again, [voting.FROM_LOWEST, voting.FROM_RANDOM, voting.FROM_SUSPECT]
+    strategies.again,
+    [strategies.FROM_LOWEST, strategies.FROM_RANDOM, strategies.FROM_SUSPECT],
 )
-ours = Method.OURS.colour
-colours = {from_lowest: plots.GREEN, from_suspect: ours, voting.WEIGHTED: ours}
+ours = Method.FIRST_DESIGN.colour
+colours = {from_lowest: plots.GREEN, from_suspect: ours, strategies.WEIGHTED: ours}
 page.figure(
     "resampling",
     plots.interval_panels(
@@ -182,8 +185,8 @@ page.table(
         name: {
             "accuracy": summarise(right[name]),
             "tokens a question": round(rows["tokens"].mean()),
-            "mended": (rows["right"] > outcomes[voting.ONE]["right"]).sum(),
-            "spoilt": (rows["right"] < outcomes[voting.ONE]["right"]).sum(),
+            "mended": (rows["right"] > outcomes[strategies.ONE]["right"]).sum(),
+            "spoilt": (rows["right"] < outcomes[strategies.ONE]["right"]).sum(),
         }
         for name, rows in outcomes.items()
     },
@@ -195,9 +198,12 @@ page.table(
 questions = {
     "Does the lowest-energy step beat a random one?": (from_lowest, from_random),
     "Does our suspect step beat a random one?": (from_suspect, from_random),
-    "Does the lowest-energy step beat starting afresh?": (from_lowest, voting.MAJORITY),
-    "Does our suspect step beat starting afresh?": (from_suspect, voting.MAJORITY),
-    "Does `p_wrong` improve the vote?": (voting.WEIGHTED, voting.MAJORITY),
+    "Does the lowest-energy step beat starting afresh?": (
+        from_lowest,
+        strategies.MAJORITY,
+    ),
+    "Does our suspect step beat starting afresh?": (from_suspect, strategies.MAJORITY),
+    "Does `p_wrong` improve the vote?": (strategies.WEIGHTED, strategies.MAJORITY),
 }
 gaps = {
     question: summarise(right[one] - right[other])
@@ -213,7 +219,7 @@ for question, gap in gaps.items():
         answer = "No, it is worse"
     lines.append(f"- {question} **{answer}.** The difference is {gap.text(3)}.")
 page.say("\n".join(lines))
-if (solved := outcomes[voting.ONE]["right"].sum()) < FEW:
+if (solved := outcomes[strategies.ONE]["right"].sum()) < FEW:
     page.say(
         f"> Only {solved} of the first samples are right. A model that seldom finds the answer gives a vote "
         "little to work with, so this is weak evidence about a stronger one."

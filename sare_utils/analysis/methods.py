@@ -10,6 +10,7 @@ class Family(Enum):
     RIVAL = "#333333"
     ENERGY = "#029e73"
     OURS = "#cc78bc"
+    EARLIER = "#ca9161"
 
 
 class Method(StrEnum):
@@ -51,15 +52,19 @@ class Method(StrEnum):
     COE_C = "CoE-C", Family.RIVAL, "every layer"
     DEEP_THINKING = "Deep-Thinking Ratio", Family.RIVAL, "logits of most layers"
     PROBE = "Linear probe", Family.RIVAL, "one layer, labels"
-    OURS = "Ours", Family.OURS, "logits, two layers, labels"
+    # Version 0.3's design keeps the key that its recorded scores have.
+    FIRST_DESIGN = "Ours", Family.EARLIER, "logits, two layers, labels", 1, "Our earlier detector"
+    OURS = "Our detector", Family.OURS, "logits, two layers, labels"
 
-    # The other designs that we tried for it. Each adds to length and confidence.
-    PLAIN = "length and confidence", Family.RIVAL
-    PLAIN_AND_GEOMETRY = "with geometry", Family.ENERGY
-    PLAIN_AND_MEAN_STATES = "with the mean states", Family.RIVAL
-    PLAIN_AND_LATE_STATES = "with the late states", Family.RIVAL
-    PLAIN_AND_ALL_STATES = "with all states", Family.RIVAL
-    EVERYTHING = "with everything", Family.ENERGY
+    # Controls that need no model.
+    QUESTION_WORDS = "TF-IDF, question", Family.CONTROL, "the question, labels", 0
+    ALL_WORDS = "TF-IDF, question + response", Family.CONTROL, "the text, labels", 0
+    NUMBER_CHECKS = "Number checks", Family.CONTROL, "the text, labels", 0
+
+    # Stacks that show what geometry adds.
+    PLAIN = "length and confidence", Family.RIVAL, "logits, labels", 1, "Length and confidence"
+    PLAIN_AND_GEOMETRY = "with geometry", Family.ENERGY, "", 1, "Length, confidence, geometry"
+    OURS_AND_GEOMETRY = "Our detector + geometry", Family.ENERGY
 
     # Scores of single steps.
     LOW_ENERGY = "Low energy", Family.ENERGY
@@ -71,7 +76,6 @@ class Method(StrEnum):
     STEP_GEOMETRY = "Geometry", Family.ENERGY
     PLACE_AND_GEOMETRY = "Length, position, geometry", Family.ENERGY
     HIDDEN_STATES = "Hidden states", Family.RIVAL
-    OURS_AND_GEOMETRY = "Ours, with geometry", Family.OURS
 
 
 CONFIDENCES = [Method.LOG_PROBABILITY, Method.ENTROPY, Method.PERPLEXITY, Method.SELF_CERTAINTY]

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 from scipy.spatial.distance import cdist
 
-from sare_utils.analysis.detection import Cases, stratified_splits
+from sare_utils.analysis.detection import Cases
 from sare_utils.analysis.ranking import FEW, require_both_classes
 from sare_utils.analysis.states import fit_states, spectra_of
 from sare_utils.beyond import first_error
-from sare_utils.beyond.feature_groups import signals
-from sare_utils.beyond.stacking import DESIGN, INNER_FOLDS, Linear, Stack, fit_expert, fit_stack
+from sare_utils.beyond.feature_groups import features_of
+from sare_utils.beyond.stacking import DESIGN, Linear, Stack, fit_runs
 from sare_utils.errors import SareError
 from sare_utils.inputs.problems import digest
 from sare_utils.store.comparing import UNKNOWN, Measured, as_run, as_runs
@@ -46,14 +46,9 @@ class Detector:
     def p_wrong(self, run: Measured) -> pd.Series:
         """Each trace's chance of being wrong, by id. NaN for one with no measured step. No label is read."""
         self.require_made_for(*as_run(run).measured_by)
-        return self.p_wrong_of(run.traces, run.steps, lambda: run.pooled)
-
-    def p_wrong_of(
-        self, traces: pd.DataFrame, steps: pd.DataFrame, pooled: Callable[[], pd.DataFrame]
-    ) -> pd.Series:
-        cases = Cases(traces, steps, grader=None)
-        chances = self.stack.p_wrong(signals(cases, pooled())) if len(cases.traces) else np.empty(0)
-        return pd.Series(chances, cases.traces["id"], name="p_wrong").reindex(traces["id"])
+        ids, groups = features_of(run, self.stack.groups)
+        chances = self.stack.p_wrong(groups) if len(ids) else np.empty(0)
+        return pd.Series(chances, ids, name="p_wrong").reindex(run.traces["id"])
 
     def suspect_steps(self, run: Measured) -> pd.Series:
         """By id, the step (from 1) likeliest to be the first wrong one, if the trace has a wrong one."""
@@ -64,7 +59,7 @@ class Detector:
             )
         if run.steps.empty:
             return pd.Series(dtype=int)
-        risk = self.step_stack.p_wrong(first_error.step_signals(run.steps, run.pooled))
+        risk = first_error.step_risks(self.step_stack, run)["risk"]
         return first_error.suspect_steps(run.steps, risk)
 
     def with_states(self, run: Measured) -> pd.DataFrame:
@@ -104,7 +99,11 @@ class Detector:
 
 def _stack_as_data(stack: Stack) -> dict[str, Any]:
     experts = {
-        name: {field: np.asarray(value).tolist() for field, value in expert._asdict().items()}
+        name: {
+            field: np.asarray(value).tolist()
+            for field, value in expert._asdict().items()
+            if "fold" not in field
+        }
         for name, expert in stack.experts.items()
     }
     weights = dict(zip(experts, stack.weights.tolist(), strict=True))
@@ -136,9 +135,7 @@ def fit_detector(runs: Measured | Sequence[Measured], k: int = 7) -> Detector:
         raise type(reason)(f"Cannot fit a detector: {reason}.") from reason
     steps = pd.concat([cases.steps for _, cases in graded])
     states = fit_states(spectra_of(steps), steps["step"].to_numpy(int), k)
-    parts = [signals(cases, run.pooled) for run, cases in graded]
-    inner = stratified_splits(wrong, np.concatenate([cases.groups for _, cases in graded]), INNER_FOLDS)
-    experts = {name: fit_expert(np.vstack([part[name] for part in parts]), wrong, inner) for name in DESIGN}
+    of_steps = first_error.fit_steps(runs)
     trained_on: Counter[str] = Counter()
     for run, cases in graded:
         trained_on[run.path.name] += len(cases.wrong)
@@ -149,8 +146,8 @@ def fit_detector(runs: Measured | Sequence[Measured], k: int = 7) -> Detector:
         steps=step_mode,
         trained_on=dict(trained_on),
         centroids=states.clusterer.cluster_centers_[states.order].astype(float),
-        stack=fit_stack(experts, wrong, DESIGN),
-        step_stack=first_error.fit_step_stack(runs),
+        stack=fit_runs(runs).stack,
+        step_stack=of_steps.stack if of_steps else None,
     )
 
 

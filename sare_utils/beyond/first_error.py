@@ -1,7 +1,8 @@
-"""Which step went wrong first? Features of single steps, and a detector that learns from labelled ones."""
+"""Which step went wrong first? A detector that learns from labelled steps, and how it is judged."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,25 +12,35 @@ from sare_utils.analysis.energies import with_energy
 from sare_utils.analysis.methods import Method
 from sare_utils.analysis.options import Analysis
 from sare_utils.analysis.ranking import FEW, Ranking
-from sare_utils.beyond.feature_groups import CONFIDENCES, pooled_states
-from sare_utils.beyond.stacking import INNER_FOLDS, Stack, fit_expert, fit_stack
+from sare_utils.beyond.evidence import question_keys
+from sare_utils.beyond.feature_groups import CONFIDENCES
+from sare_utils.beyond.stacking import Regressions, Stack, shared_groups
+from sare_utils.beyond.step_groups import (
+    CONFIDENCE,
+    GEOMETRY,
+    MEAN_STATES,
+    PLACE,
+    STEP_GROUPS,
+    step_features,
+)
 from sare_utils.errors import CannotCompute
 from sare_utils.locations import RECORDED_STEPS
+from sare_utils.store.comparing import Measured
 from sare_utils.store.folder import RunFolder
 from sare_utils.store.manifest import read_manifest
 from sare_utils.store.run import Run, plain_name
 
-# The groups of features, by their keys in a detector's file.
-PLACE, CONFIDENCE, GEOMETRY = "Length and position", "Confidence", "Geometry"
-STATES = ("State, middle", "State, late")
-# The trace detector's design, step by step. It was fixed before any labelled step was measured.
-DESIGN = (PLACE, CONFIDENCE, *STATES)
+__all__ = ["STEP_GROUPS"]
+# Version 0.3's groups, which need neither tokens nor last tokens' hidden states.
+FIRST_DESIGN = (PLACE, CONFIDENCE, *MEAN_STATES)
+DESIGN = FIRST_DESIGN
 STACKS = {
     Method.PLACE: (PLACE,),
     Method.STEP_CONFIDENCE: (CONFIDENCE,),
     Method.STEP_GEOMETRY: (GEOMETRY,),
     Method.PLACE_AND_GEOMETRY: (PLACE, GEOMETRY),
-    Method.HIDDEN_STATES: STATES,
+    Method.HIDDEN_STATES: MEAN_STATES,
+    Method.FIRST_DESIGN: FIRST_DESIGN,
     Method.OURS: DESIGN,
     Method.OURS_AND_GEOMETRY: (*DESIGN, GEOMETRY),
 }
@@ -45,63 +56,87 @@ UNTRAINED = {
 _RECORDED_TITLES = {"mr_gsm8k.jsonl": "MR-GSM8K", "processbench_gsm8k.jsonl": "ProcessBench"}
 
 
-def step_signals(steps: pd.DataFrame, pooled: pd.DataFrame) -> dict[str, np.ndarray]:
-    """A (steps, features) matrix for each group. `steps` holds whole traces."""
-    by_trace = steps.groupby("id", sort=False)
-    number, count = steps["step"], by_trace["step"].transform("max")
-    sizes = np.log1p(np.column_stack([steps["n_tokens"], number, count]))
-    middle, late = pooled_states(pooled, steps["id"], number)
-    return {
-        PLACE: np.column_stack([sizes, number / count, number == 1, number == count]),
-        CONFIDENCE: np.hstack(
-            [steps[CONFIDENCES], steps[CONFIDENCES] - by_trace[CONFIDENCES].transform("mean")]
-        ),
-        GEOMETRY: np.hstack(
-            [
-                steps[["energy", "energy_debiased"]],
-                np.log(np.array(steps["depth_profile"].tolist()).clip(1e-7)),
-            ]
-        ),
-        STATES[0]: middle,
-        STATES[1]: late,
-    }
-
-
-def labelled_steps(run: Run) -> pd.DataFrame:
+def labelled_steps(run: Measured) -> pd.DataFrame:
     """The steps of a `run`'s traces that name their first wrong one, and that came with their steps.
 
     `wrong` marks that step. Those after it are not `judged`, since nobody said whether they are right.
     """
     traces = run.traces.reindex(columns=["id", "problem_id", "step_mode", "first_error_step"])
+    traces = traces.assign(question_key=question_keys(run.traces))
     traces = traces[traces["first_error_step"].notna() & (traces["step_mode"] == "supplied")]
     steps = run.steps.merge(traces, on="id")
     first = steps["first_error_step"].astype(int) + 1
     return steps.assign(wrong=steps["step"] == first, judged=(first == 0) | (steps["step"] <= first))
 
 
-def fit_step_stack(runs: Sequence[Run], without: Collection[str] = ()) -> Stack | None:
-    """From the runs' labelled steps, but for those of the questions `without`. None if they are too few."""
-    parts, features = [], []
+class _Labelled(NamedTuple):
+    steps: pd.DataFrame
+    groups: dict[str, np.ndarray]
+
+    def where(self, rows: np.ndarray) -> "_Labelled":
+        return _Labelled(self.steps[rows], {name: values[rows] for name, values in self.groups.items()})
+
+    def apart_from(self, questions: Collection[str]) -> "_Labelled":
+        return self.where(~self.steps["question_key"].isin(questions).to_numpy())
+
+
+def _labelled(runs: Iterable[Measured], groups: Collection[str], analysis: Analysis) -> _Labelled | None:
+    parts: list[pd.DataFrame] = []
+    features = []
     for run in runs:
         if len(steps := labelled_steps(run)):
-            questions = run.traces.set_index("id")["question"].map(question_key)
-            used = (steps["judged"] & ~steps["id"].map(questions).isin(without)).to_numpy()
-            parts.append(steps[used])
-            features.append({name: rows[used] for name, rows in step_signals(steps, run.pooled).items()})
-    wrong = np.concatenate([np.empty(0, bool), *(part["wrong"] for part in parts)])
-    if min(wrong.sum(), (~wrong).sum()) < FEW:
+            steps = with_energy(steps, analysis)
+            features.append(step_features(run, steps, groups, skip_missing=True))
+            parts.append(steps.assign(trace=[f"{len(parts)}/{each}" for each in steps["id"]]))
+    return _Labelled(pd.concat(parts, ignore_index=True), shared_groups(features)) if parts else None
+
+
+class StepTraining(NamedTuple):
+    stack: Stack
+    folds: dict[str, int]  # the inner fold of each question that it learned from, by `question_key`
+    threshold: float  # the chance of a flaw above which to name a step, for the best out-of-fold F1
+
+
+def _train(labelled: _Labelled, designs: Sequence[Sequence[str]]) -> list[StepTraining]:
+    judged, groups = labelled.where(labelled.steps["judged"].to_numpy())
+    questions = judged["question_key"].to_numpy()
+    regressions = Regressions(groups, judged["wrong"].to_numpy(), questions)
+    folds = dict(zip(questions, regressions.folds.tolist(), strict=True))
+    steps, trained = labelled.steps.assign(id=labelled.steps["trace"]), []
+    for design in designs:
+        stack = regressions.fit(design).stack
+        risk = stack.p_wrong(labelled.groups, steps["question_key"].map(folds).to_numpy())
+        trained.append(StepTraining(stack, folds, _best_threshold(solutions(steps, risk))))
+    return trained
+
+
+def fit_steps(runs: Sequence[Measured], without: Collection[str] = ()) -> StepTraining | None:
+    """From the `runs`' labelled steps, but for the questions `without`. None if they are too few."""
+    if (labelled := _labelled(runs, DESIGN, Analysis())) is None:
         return None
-    inner = stratified_splits(wrong, np.concatenate([part["problem_id"] for part in parts]), INNER_FOLDS)
-    experts = {name: fit_expert(np.vstack([f[name] for f in features]), wrong, inner) for name in DESIGN}
-    return fit_stack(experts, wrong, DESIGN)
+    labelled = labelled.apart_from(without)
+    wrong = labelled.steps["wrong"][labelled.steps["judged"]]
+    return None if min(wrong.sum(), (~wrong).sum()) < FEW else _train(labelled, [list(labelled.groups)])[0]
 
 
-def question_key(question: object) -> str:
-    """Copies of a benchmark differ in spacing and punctuation."""
-    return "".join(filter(str.isalnum, str(question).casefold()))
+def step_risks(stack: Stack, measured: Measured, folds: Mapping[str, int] | None = None) -> pd.DataFrame:
+    """Each `measured` step's `risk` by a `stack`: its chance of being wrong, if none before it is.
+
+    With the `folds` of the stack's training, a question is scored by regressions that never saw it.
+    """
+    steps = measured.steps
+    if steps.empty:
+        return steps[["id", "step"]].assign(risk=0.0)
+    held = None
+    if folds:
+        of_traces = [folds.get(key, -1) for key in question_keys(measured.traces)]
+        held = steps["id"].map(dict(zip(measured.traces["id"], of_traces, strict=True))).to_numpy()
+    return steps[["id", "step"]].assign(
+        risk=stack.p_wrong(step_features(measured, steps, stack.groups), held)
+    )
 
 
-def suspect_steps(steps: pd.DataFrame, risk: np.ndarray) -> pd.Series:
+def suspect_steps(steps: pd.DataFrame, risk: np.ndarray | pd.Series) -> pd.Series:
     """By id, which of the `steps` is likeliest to be the first wrong one of its trace.
 
     `risk` is each step's chance of being wrong if all before it are right.
@@ -112,27 +147,78 @@ def suspect_steps(steps: pd.DataFrame, risk: np.ndarray) -> pd.Series:
     return ordered.loc[first.groupby(ordered["id"]).idxmax()].set_index("id")["step"]
 
 
-def step_table(run: Run, analysis: Analysis) -> pd.DataFrame:
-    """A `run`'s labelled steps as numbers alone, by the `analysis`, with each stack's out-of-fold risk."""
-    steps = labelled_steps(run)
-    if steps.empty:
+def solutions(steps: pd.DataFrame, risk: np.ndarray | pd.Series) -> pd.DataFrame:
+    """A row for each solution of some labelled `steps`, given each one's `risk`.
+
+    `marked` is the first wrong step, or 0 if there is none. `p_flawed` is the chance that there is one,
+    and `suspect` the likeliest.
+    """
+    by_trace = steps.assign(marked=steps["step"] * steps["wrong"], safe=1 - risk).groupby("id")
+    found = by_trace.agg(problem_id=("problem_id", "first"), marked=("marked", "max"))
+    return found.assign(p_flawed=1 - by_trace["safe"].prod(), suspect=suspect_steps(steps, risk))
+
+
+def _best_threshold(judged: pd.DataFrame) -> float:
+    """ProcessBench's F1 is the harmonic mean of the accuracies on flawed and on flawless solutions."""
+    marked, chance, suspect = (judged[name].to_numpy() for name in ("marked", "p_flawed", "suspect"))
+    if marked.all():
+        return 0.0
+    thresholds = np.linspace(0, 1, 101)
+    is_right = np.where(chance > thresholds[:, None], suspect, 0) == marked
+    flawed, flawless = is_right[:, marked > 0].mean(1), is_right[:, marked == 0].mean(1)
+    return float(thresholds[np.argmax(flawed * flawless / np.maximum(flawed + flawless, 1e-9))])
+
+
+def threshold_of(method: str) -> str:
+    """The column of a `step_table` with the chance of a flaw above which that `method` names a step."""
+    return f"threshold: {method}"
+
+
+def step_table(run: Run, analysis: Analysis, training: Sequence[Run] = ()) -> pd.DataFrame:
+    """A `run`'s labelled steps as numbers alone, by the `analysis`, with each stack's risk and threshold.
+
+    Those are learned from the other questions of the `training` runs, which `trained_on` then names.
+    With no such runs, they are cross-validated.
+    """
+    needed = dict.fromkeys(group for design in STACKS.values() for group in design)
+    if (own := _labelled([run], needed, analysis)) is None:
         raise CannotCompute("no trace has both steps and first_error_step")
-    steps = with_energy(steps, analysis)
-    groups, questions = step_signals(steps, run.pooled), steps["problem_id"].to_numpy()
-    judged, wrong = np.flatnonzero(steps["judged"]), steps["wrong"].to_numpy()
-    risks = {name: np.empty(len(steps), np.float32) for name in STACKS}
-    for train, _ in stratified_splits(wrong[judged], questions[judged], analysis.folds):
-        train = judged[train]
-        test = ~pd.Series(questions).isin(questions[train]).to_numpy()
-        inner = stratified_splits(wrong[train], questions[train], INNER_FOLDS)
-        experts = {name: fit_expert(rows[train], wrong[train], inner) for name, rows in groups.items()}
-        for name, used in STACKS.items():
-            stack = fit_stack(experts, wrong[train], used)
-            risks[name][test] = stack.p_wrong({group: groups[group][test] for group in used})
+    steps, questions = own.steps, own.steps["question_key"]
+    if not training:
+        source, judged = own, np.flatnonzero(steps["judged"])
+        splits = stratified_splits(
+            steps["wrong"].to_numpy()[judged], questions.to_numpy()[judged], analysis.folds
+        )
+        held = [set(questions.iloc[judged[test]]) for _, test in splits]
+    elif (other := _labelled(training, needed, analysis)) is None:
+        raise CannotCompute("no trace of the runs to train on has both steps and first_error_step")
+    else:
+        source, held = other, [set(questions)]
+    stacks = {
+        name: used for name, used in STACKS.items() if set(used) <= own.groups.keys() & source.groups.keys()
+    }
+    learned = {
+        str(column): np.empty(len(steps), np.float32)
+        for name in stacks
+        for column in (name, threshold_of(name))
+    }
+    for unseen in held:
+        test = questions.isin(unseen).to_numpy()
+        features = own.where(test).groups
+        for name, trained in zip(
+            stacks, _train(source.apart_from(unseen), list(stacks.values())), strict=True
+        ):
+            learned[name][test] = trained.stack.p_wrong(features)
+            learned[threshold_of(name)][test] = trained.threshold
     energies = ["energy", "energy_debiased", "energy_trimmed", "energy_unit", "norm_ratio"]
     measured = steps.filter([*energies, *CONFIDENCES]).astype(np.float32)
     kept = steps[["id", "problem_id", "step", "wrong", "judged", "n_tokens", "depth_profile"]]
-    return kept.join(measured).assign(**{method.value: risk for method, risk in risks.items()})
+    trained_on = ", ".join(_title(other.dataset) for other in training)
+    return kept.join(measured).assign(**learned, trained_on=trained_on)
+
+
+def _title(dataset: str) -> str:
+    return _RECORDED_TITLES.get(dataset) or plain_name(dataset)
 
 
 def recorded_step_tables() -> dict[Run, pd.DataFrame]:
@@ -150,7 +236,7 @@ def recorded_step_tables() -> dict[Run, pd.DataFrame]:
             model=model,
             dataset=dataset,
             model_title=plain_name(Path(model).name),
-            dataset_title=_RECORDED_TITLES.get(dataset) or plain_name(dataset),
+            dataset_title=_title(dataset),
         )
         tables[run] = table
     return tables
@@ -162,5 +248,5 @@ def step_ranking(table: pd.DataFrame) -> Ranking:
     untrained = {method: how for method, how in UNTRAINED.items() if table[how[0]].notna().any()}
     steps = table[table["judged"]].dropna(subset=[column for column, _ in untrained.values()])
     scores = {method: sign * steps[column].to_numpy(float) for method, (column, sign) in untrained.items()}
-    scores |= {method: steps[method].to_numpy(float) for method in STACKS}
+    scores |= {method: steps[method].to_numpy(float) for method in STACKS if method in steps}
     return Ranking(steps["wrong"].to_numpy(), scores, steps["problem_id"].to_numpy())

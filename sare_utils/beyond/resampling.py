@@ -1,6 +1,5 @@
 """Does writing a trace again from some step mend it? Draws the answers that the chapter puts to a vote."""
 
-import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,28 +7,29 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from sare_utils.beyond.detector import Detector, fit_detector
-from sare_utils.beyond.first_error import fit_step_stack, question_key
-from sare_utils.beyond.voting import FROM_LOWEST, FROM_RANDOM, FROM_START, FROM_SUSPECT, SAMPLES
+from sare_utils.beyond.evidence import question_keys
+from sare_utils.beyond.feature_groups import features_of
+from sare_utils.beyond.first_error import fit_steps, labelled_steps, step_risks, suspect_steps
+from sare_utils.beyond.stacking import Stack, fit_runs
+from sare_utils.beyond.strategies import FROM_LOWEST, FROM_RANDOM, FROM_START, FROM_SUSPECT, SAMPLES
+from sare_utils.beyond.voting import same_answers
 from sare_utils.columns import STEP_COLUMNS, Row
-from sare_utils.errors import SareError
+from sare_utils.errors import CannotCompute, SareError
 from sare_utils.inputs.problems import digest
 from sare_utils.model import engine
 from sare_utils.model.engine.jobs import Activations, Decoding, Request, Transcript
 from sare_utils.model.engine.sampling import Sampler
 from sare_utils.model.language_model import LanguageModel
 from sare_utils.model.loading import load_model
-from sare_utils.model.measurement import split_response
-from sare_utils.model.meter import Meter
+from sare_utils.model.measurement import Measurement, split_response
+from sare_utils.model.meter import Meter, token_table
 from sare_utils.progress import Progress
-from sare_utils.store.comparing import Measured, as_runs, first_samples
+from sare_utils.store.comparing import Measured, as_runs, first_samples, require_same_model
 from sare_utils.store.folder import RunFolder
 from sare_utils.store.manifest import is_scored
 from sare_utils.store.run import Run
 from sare_utils.text.answers import extract_answer, has_final_answer
 from sare_utils.text.grading import grade
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -58,10 +58,11 @@ def resample(
     device: str | None = None,
     batch_size: int | None = None,
 ) -> pd.DataFrame:
-    """Write the run's last `n` traces again from several steps. Stores and returns a row for each answer.
+    """Answer the run's last `n` questions again from several steps. Stores and returns a row for each answer.
 
-    The detector of wrong answers is fitted on the run's other traces, and that of wrong steps on
-    the `labelled` runs, less these questions. The run's model is loaded on `device`, and writes at most
+    Of the `labelled` runs, those with labelled steps train the detector of wrong steps. The rest, and the
+    run's other traces, train that of wrong answers. Neither sees these questions. Further samples that the
+    run holds serve as the whole new answers. Its model is loaded on `device`, and writes at most
     `batch_size` traces at once.
     """
     if not isinstance(run, Run):
@@ -70,52 +71,83 @@ def resample(
         raise SareError(
             f"Re-sampling needs a run from `sare run`, with its questions and answers: {run.path}"
         )
-    run = first_samples(run)
-    if not 0 < n < len(run.traces):
-        raise SareError(f"n must be from 1 to under the run's {len(run.traces)} traces: the rest train.")
-    held = run.traces.tail(n)
-    detector = _detector_without(held, run, as_runs(labelled))
-    first, suspects = detector.p_wrong(run), detector.suspect_steps(run)
-    picks = _picks(held, run.steps, suspects)
-    plans = {
-        (trace["id"], step): _Redraws(digest([trace["id"], step, repr(detector)]), trace, step)
-        for trace in held.to_dict("records")
-        for step in picks.loc[trace["id"]].tolist()
-    }
+    if n < 1:
+        raise SareError(f"n must be 1 or more, not {n}.")
+    held = first_samples(run).traces.tail(n)
+    stack, step_stack = _detectors_without(held, run, as_runs(labelled))
+    samples = _keeping(run, run.traces["problem_id"].isin(held["problem_id"]))
+    samples = _keeping(samples, samples.traces.groupby("problem_id").cumcount() < SAMPLES)
+    chances, risks = _p_wrong(stack, samples), step_risks(step_stack, samples)
+    picks = _picks(held, run.steps, suspect_steps(risks, risks["risk"]))
+    plans = {}
+    for trace, *further in (
+        own.to_dict("records") for _, own in samples.traces.groupby("problem_id", sort=False)
+    ):
+        for step in picks.loc[trace["id"]].tolist():
+            # Only a whole new answer has a p_wrong, so only its draws depend on the detector.
+            key = [trace["id"], step, *([len(further), stack.weights.round(4).tolist()] if step == 1 else [])]
+            rows = [_first_attempt(sample, chances[sample["id"]]) for sample in further if step == 1]
+            plans[trace["id"], step] = _Redraws(digest(key), trace, step, rows=rows)
     with (folder := RunFolder(run.path)).writing():
         done = folder.ids("draws")
-        if left := [plan for plan in plans.values() if plan.id not in done]:
+        if left := [plan for plan in plans.values() if plan.id not in done and plan.wants_more]:
             made = run.manifest["generation"]
             lm = load_model(made["model"], dtype=made["dtype"], device=device, revision=made["revision"])
-            _draw(lm, run, left, detector, lambda rows: folder.append({"draws": rows}), batch_size)
+            _draw(lm, run, left, stack, lambda rows: folder.append({"draws": rows}), batch_size)
             folder.merge()
-        draws = dict(list(pd.DataFrame(folder.rows("draws")).groupby("id")))
-        rows: list[Row] = []
+        draws: dict[str, list[Row]] = {}
+        for row in folder.rows("draws"):
+            draws.setdefault(row.pop("id"), []).append(row)
+        answers = []
         for trace in held.to_dict("records"):
-            own = _answer(trace, trace["response"], len(trace["token_ids"]), first[trace["id"]])
-            same = _first_spelling(trace["kind"])
+            own = _answer(trace, trace["response"], len(trace["token_ids"]), chances[trace["id"]])
             for strategy, step in picks.loc[trace["id"]].items():
-                again = draws[plans[trace["id"], step].id].drop(columns="id").to_dict("records")
-                place = {"problem_id": trace["problem_id"], "strategy": strategy, "step": step}
-                rows += [
-                    place | row | {"draw": draw, "answer": same(row["answer"])}
-                    for draw, row in enumerate([own, *again])
+                plan = plans[trace["id"], step]
+                place = {
+                    "problem_id": trace["problem_id"],
+                    "kind": trace["kind"],
+                    "strategy": strategy,
+                    "step": step,
+                }
+                answers += [
+                    place | row | {"draw": at} for at, row in enumerate([own, *draws.get(plan.id, plan.rows)])
                 ]
-        folder.put("suspects", suspects.rename("suspect_step").reset_index())
-        folder.put("resampling", table := pd.DataFrame(rows))
+        table = pd.DataFrame(answers)
+        folder.put("resampling", table := table.assign(answer=same_answers(table).tolist()))
     return table
 
 
-def _detector_without(held: pd.DataFrame, run: Run, labelled: Sequence[Run]) -> Detector:
-    unseen = set(held["question"].map(question_key))
-    detector = fit_detector(
-        replace(run, traces=run.traces[~run.traces["question"].map(question_key).isin(unseen)])
-    )
-    for other in labelled:
-        detector.require_made_for(*other.measured_by)
-    if (step_stack := fit_step_stack(labelled, unseen)) is None:
+def _keeping(run: Run, rows: pd.Series) -> Run:
+    traces = run.traces[rows]
+    return replace(run, traces=traces, steps=run.steps[run.steps["id"].isin(traces["id"])])
+
+
+def _detectors_without(held: pd.DataFrame, run: Run, others: Sequence[Run]) -> tuple[Stack, Stack]:
+    """Of wrong answers and of wrong steps."""
+    require_same_model(run, others)
+    unseen, labelled = set(question_keys(held)), [other for other in others if len(labelled_steps(other))]
+    graded = [run, *(other for other in others if other not in labelled and other.path != run.path)]
+    try:
+        answers = fit_runs([_keeping(each, ~question_keys(each.traces).isin(unseen)) for each in graded])
+    except CannotCompute as reason:
+        raise SareError(
+            f"The other questions cannot train a detector: {reason}. "
+            "Lower n, or give another run of this model."
+        ) from reason
+    if (steps := fit_steps(labelled, unseen)) is None:
         raise SareError("The labelled runs have too few first wrong steps on other questions to learn from.")
-    return replace(detector, step_stack=step_stack)
+    return answers.stack, steps.stack
+
+
+def _p_wrong(stack: Stack, measured: Measured) -> pd.Series:
+    ids, groups = features_of(measured, stack.groups)
+    return pd.Series(stack.p_wrong(groups) if len(ids) else [], ids, float).reindex(measured.traces["id"])
+
+
+def _first_attempt(sample: Row, p_wrong: float) -> Row:
+    """A draw gets no retry, so a stored sample that needed one counts as giving no answer."""
+    response = sample["response"] if sample["attempts"] == 1 else ""
+    return _answer(sample, response, len(sample["token_ids"]), p_wrong)
 
 
 def _picks(held: pd.DataFrame, steps: pd.DataFrame, suspects: pd.Series) -> pd.DataFrame:
@@ -137,7 +169,7 @@ def _draw(
     lm: LanguageModel,
     run: Run,
     plans: list[_Redraws],
-    detector: Detector,
+    stack: Stack,
     save: Callable[[list[Row]], None],
     batch_size: int | None,
 ) -> None:
@@ -162,14 +194,14 @@ def _draw(
             engine.read(lm, [transcript], add)
         else:
             add(transcript, activations)
-        traces, steps, pooled, _ = meter.take()
-        tables = pd.DataFrame(traces), pd.DataFrame(steps, columns=STEP_COLUMNS)
-        return detector.p_wrong_of(*tables, lambda: pd.DataFrame(pooled)).item()
+        traces, steps, pooled, tokens = meter.take()
+        tables = pd.DataFrame(traces), pd.DataFrame(steps, columns=STEP_COLUMNS), pd.DataFrame(pooled)
+        return _p_wrong(stack, Measurement(*tables, token_table(tokens).to_pandas())).item()
 
     def on_finish(asked: Request, ids: list[int], activations: Activations | None) -> None:
         plan, chance = plans[asked.row], np.nan
         if plan.step == 1 and ids:
-            trace = {name: plan.trace[name] for name in ("id", "question_tokens")}
+            trace = {name: plan.trace[name] for name in ("id", "question", "question_tokens")}
             chance = p_wrong(trace, Transcript(0, asked.prompt, ids), activations)
         # An empty draw still costs a pass, and must use up the budget.
         plan.rows.append(_answer(plan.trace, lm.decode(plan.kept + ids), max(1, len(ids)), chance))
@@ -205,20 +237,3 @@ def _answer(trace: Row, response: str, n_tokens: int, p_wrong: float) -> Row:
         "correct": parsed and grade(response, trace["gold"], kind, list(trace["aliases"]), choices),
         "p_wrong": p_wrong,
     }
-
-
-def _first_spelling(kind: str) -> Callable[[str], str]:
-    """`$18.00` and `18` are one answer, and must vote together."""
-    seen: list[str] = []
-
-    def same(answer: str) -> str:
-        for other in seen:
-            if all(
-                grade(f"The final answer is: {a}", b, kind) for a, b in ((answer, other), (other, answer))
-            ):
-                return other
-        if answer:
-            seen.append(answer)
-        return answer
-
-    return same

@@ -1,46 +1,82 @@
-"""Choose among several answers to a question, in the ways that the re-sampling experiment compares."""
+"""Several answers to one question: how far they agree, and which to choose."""
 
+from functools import lru_cache
+
+import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
-SAMPLES = 3  # every strategy's budget, in whole samples
-# Where to write a trace again from, by the keys of a stored experiment.
-FROM_START, FROM_LOWEST, FROM_RANDOM, FROM_SUSPECT = (
-    "the start",
-    "the lowest-energy step",
-    "a random step",
-    "our suspect step",
-)
-ONE, MAJORITY, WEIGHTED = "One sample", "Majority vote", "Vote weighted by p_wrong"
+from sare_utils.text.grading import grade, kind_of_gold
+
+_SUREST = 1e-3  # no one trace's chance is taken to be nearer to 0 or 1
 
 
-def again(start: str) -> str:
-    """The key in `outcomes` of writing again from that `start`."""
-    return f"Again from {start}"
+def same_answers(traces: pd.DataFrame) -> np.ndarray:
+    """For each of the `traces`, its question's first spelling of its answer, or "" if it gives none.
+
+    `$18.00` and `18` are one answer, as they are to the grader.
+    """
+    given = traces.reindex(columns=["problem_id", "answer", "kind", "parsed"])
+    seen: dict[object, list[str]] = {}
+    spellings = []
+    for question, answer, kind, parsed in given.itertuples(index=False):
+        if not isinstance(answer, str) or not answer or (pd.notna(parsed) and not parsed):
+            spellings.append("")
+            continue
+        earlier = seen.setdefault(question, [])
+        kind = kind if isinstance(kind, str) and kind else None
+        first = answer if answer in earlier else next((e for e in earlier if _are_one(e, answer, kind)), None)
+        if first is None:
+            earlier.append(answer)
+        spellings.append(first or answer)
+    return np.array(spellings, object)
 
 
-def vote(answers: pd.DataFrame, weighted: bool = False) -> bool:
-    """Whether the winning answer is right. A tie goes to the earliest, and no answer has no vote."""
-    answers = answers[answers["answer"] != ""]
-    weights = (1 - answers["p_wrong"]).fillna(0) if weighted else pd.Series(1, answers.index)
-    totals = weights.groupby(answers["answer"]).transform("sum")
-    return bool(len(answers) and answers["correct"][totals.idxmax()])
+@lru_cache(2**14)
+def _are_one(answer: str, other: str, kind: str | None) -> bool:
+    pairs = (answer, other), (other, answer)
+    return all(
+        grade(f"The final answer is: {said}", gold, kind or kind_of_gold(gold)) for said, gold in pairs
+    )
 
 
-def outcomes(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    """From `resample`'s `table`: for each strategy, whether each question ends `right`, and its `tokens`."""
+def _ballots(traces: pd.DataFrame, p_wrong: ArrayLike) -> pd.DataFrame:
+    """A trace votes with its odds of being right. One with no chance has its question's median, or else 1."""
+    chances = np.broadcast_to(np.asarray(p_wrong, float), len(traces))
+    ballots = pd.DataFrame(
+        {"question": traces["problem_id"].to_numpy(), "answer": same_answers(traces), "own": chances}
+    )
+    odds = 1 / ballots["own"].clip(_SUREST, 1 - _SUREST) - 1
+    odds = odds.fillna(odds.groupby(ballots["question"]).transform("median")).fillna(1)
+    voters = ballots.assign(odds=odds)[ballots["answer"] != ""]
+    by_question, by_answer = (voters.groupby(keys)["odds"] for keys in ("question", ["question", "answer"]))
+    # The 1 is the odds that no answer is right. With it, a lone trace keeps its own chance.
+    together = 1 - by_answer.transform("sum") / (1 + by_question.transform("sum"))
+    together = together.where(by_question.transform("size") > 1)
+    return ballots.assign(together=together, votes=by_answer.transform("size"))
 
-    def outcome(answers: pd.DataFrame, weighted: bool = False) -> pd.DataFrame:
-        rows = [
-            {"problem_id": question, "right": vote(own, weighted), "tokens": own["n_tokens"].sum()}
-            for question, own in answers.groupby("problem_id")
-        ]
-        return pd.DataFrame(rows)
 
-    strategies = dict(list(table.groupby("strategy", sort=False)))
-    whole = strategies.pop(FROM_START)
-    return {
-        ONE: outcome(whole[whole["draw"] == 0]),
-        **{again(name): outcome(answers) for name, answers in strategies.items()},
-        MAJORITY: outcome(whole),
-        WEIGHTED: outcome(whole, weighted=True),
-    }
+def with_agreement(traces: pd.DataFrame, p_wrong: ArrayLike) -> pd.Series:
+    """The chance that each of the `traces` is wrong, given its `p_wrong` and its question's other answers.
+
+    A trace with no chance of its own gets none, but still votes.
+    """
+    ballots = _ballots(traces, p_wrong)
+    chances = ballots["together"].fillna(ballots["own"]).where(ballots["own"].notna())
+    return pd.Series(chances.to_numpy(), traces.index, name="p_wrong")
+
+
+def best_answers(traces: pd.DataFrame, p_wrong: ArrayLike = np.nan) -> pd.DataFrame:
+    """For each question of the `traces`, the answer least likely to be wrong, and its best trace.
+
+    With no `p_wrong` it is the majority's. A tie goes to the earliest. `votes` is 0 if none has an answer.
+    """
+    ballots = _ballots(traces, p_wrong)
+    # Rounding keeps the order of summing from breaking a tie.
+    ranked = ballots.assign(rank=ballots["together"].fillna(1).round(12).where(ballots["answer"] != "", 2))
+    rows = np.sort(ranked.sort_values(["rank", "own"], kind="stable").drop_duplicates("question").index)
+    best = ballots.iloc[rows]
+    chosen = traces.iloc[rows].filter(["problem_id", "id", "answer", "correct"]).reset_index(drop=True)
+    is_scored = ballots.groupby(["question", "answer"])["own"].transform("count").iloc[rows] > 0
+    chances = best["together"].fillna(best["own"]).where(is_scored)
+    return chosen.assign(p_wrong=chances.to_numpy(), votes=best["votes"].fillna(0).to_numpy(int))

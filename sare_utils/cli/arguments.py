@@ -64,8 +64,10 @@ def _parser() -> argparse.ArgumentParser:
 
     again = command("resample", "test whether writing a run's traces again from some step mends them")
     again.add_argument("run", metavar="RUN_DIR", help="a run from `sare run`")
-    again.add_argument("labelled", nargs="+", metavar="LABELLED_DIR", help="scored runs with labelled steps")
-    again.add_argument("--n", type=int, default=200, metavar="INT", help="the run's last traces to use (200)")
+    again.add_argument(
+        "labelled", nargs="+", metavar="OTHER_DIR", help="runs to train on, one with labelled steps"
+    )
+    again.add_argument("--n", type=int, default=200, metavar="INT", help="its last questions to use (200)")
     _add_settings(again, Settings, ["device", "batch_size"])
 
     book = command("book", "build the book from stored runs, with no model and no network")
@@ -83,6 +85,9 @@ def _parser() -> argparse.ArgumentParser:
 
     for each in (run, score):
         each.add_argument("--no-book", action="store_true", help="store the runs and stop")
+        each.add_argument(
+            "--train-on", action="append", metavar="RUN_DIR", help="what --share's scores learn from"
+        )
     for each in (run, score, book):
         each.add_argument("--out", metavar="DIR", help="where runs, book, tables and figures go (output)")
         each.add_argument("--notebooks", metavar="DIR", help="build from your edited chapters")

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from sare_utils.analysis.options import Analysis
-from sare_utils.beyond.voting import outcomes
+from sare_utils.beyond.strategies import outcomes
 from sare_utils.book.building import Build, build
 from sare_utils.book.notebooks import copy_out
 from sare_utils.cli.listing import describe_runs
 from sare_utils.cli.scores import write_scores
+from sare_utils.errors import SareError
 from sare_utils.inputs import hub
 from sare_utils.inputs.problems import read_dataset
 from sare_utils.locations import RECORDED, output_dir
@@ -21,7 +22,7 @@ from sare_utils.store.run import Run, load_run, load_runs
 
 
 def run(options: Namespace) -> None:
-    how, out = _prepare(options)
+    (how, out), training = _prepare(options), _training(options)
     models, datasets = _cells(options)
     asked = {"model": models, "datasets": datasets} | _given(options, Settings)
     runs = selection.compute(asked, out)
@@ -29,12 +30,13 @@ def run(options: Namespace) -> None:
     if options.share:
         from sare_utils.runs.sharing import share
 
-        share(runs, output_dir(options.share), Analysis(**how.analysis))
+        share(runs, output_dir(options.share), Analysis(**how.analysis), training)
     _finish(runs, options, how, out)
 
 
 def score(options: Namespace) -> None:
     (how, out), settings = _prepare(options), _given(options, Settings)
+    training = _training(options)
     files = {"requests": options.requests, "golds": options.golds, "detector": options.detector}
     scored = ensure.score(options.file, options.model, out, **files, **settings)
     asked = {"model": options.model, "trace_file": options.file, "request_file": options.requests}
@@ -43,7 +45,7 @@ def score(options: Namespace) -> None:
     if options.share:
         from sare_utils.runs.sharing import share_labelled_steps
 
-        share_labelled_steps(scored, output_dir(options.share), Analysis(**how.analysis))
+        share_labelled_steps(scored, output_dir(options.share), Analysis(**how.analysis), training)
     _finish([scored], options, how, out)
 
 
@@ -108,6 +110,12 @@ def _prepare(options: Namespace) -> tuple[Build, Path]:
     if not options.no_book:
         how.require_possible(out)
     return how, out
+
+
+def _training(options: Namespace) -> list[Run]:
+    if options.train_on and not options.share:
+        raise SareError("--train-on goes with --share. To train a detector of your own, use `sare fit`.")
+    return load_runs(options.train_on) if options.train_on else []
 
 
 def _finish(runs: Sequence[Run], options: Namespace, how: Build, out: Path) -> None:

@@ -11,22 +11,27 @@ from sare_utils.beyond.rivals import learned_scores
 from sare_utils.errors import SareError
 from sare_utils.runs.identity import model_folder
 from sare_utils.runs.model_source import shared_name
+from sare_utils.store.comparing import require_same_model
 from sare_utils.store.folder import RunFolder, write_json
 from sare_utils.store.manifest import read_manifest
 from sare_utils.store.run import Run, plain_name
 from sare_utils.store.superseding import last_asked, note_asked
 
-_SHARED = ("traces", "study", "example", "deep_thinking", "resampling", "suspects")
+_SHARED = ("traces", "study", "example", "deep_thinking", "resampling")
 _ONLY_IN_FULL_RUNS = ("problems.parquet", "pooled.parquet", "pending.parquet", "parts", "shards")
 _TRACES_WITH_TOKENS = 30  # right ones, and as many wrong ones
 
 
-def share(runs: Sequence[Run], folder: Path, analysis: Analysis) -> None:
-    """What needs the pooled states is computed now, and goes along as out-of-fold scores."""
+def share(runs: Sequence[Run], folder: Path, analysis: Analysis, training: Sequence[Run] = ()) -> None:
+    """What needs the questions or the pooled states is computed now, and goes along as out-of-fold scores.
+
+    With `training` runs, the scores learn from those runs' other questions.
+    """
     copies = [RunFolder(model_folder(folder, run.model) / run.path.name) for run in runs]
     for run, copy in zip(runs, copies, strict=True):
         _require_replaceable(copy, run)
-    for run, copy, scores in zip(runs, copies, learned_scores(runs, analysis), strict=True):
+        require_same_model(run, training)
+    for run, copy, scores in zip(runs, copies, learned_scores(runs, analysis, training), strict=True):
         _begin(copy, run)
         copy.put("steps", run.steps)
         for table in _SHARED:
@@ -40,12 +45,13 @@ def share(runs: Sequence[Run], folder: Path, analysis: Analysis) -> None:
         note_asked(copy.path, at=last_asked(run.path).at)
 
 
-def share_labelled_steps(run: Run, folder: Path, analysis: Analysis) -> None:
+def share_labelled_steps(run: Run, folder: Path, analysis: Analysis, training: Sequence[Run] = ()) -> None:
     """Others wrote these traces, so only numbers and labels go along: first wrong steps, or steps' roles."""
     copy, tables = RunFolder(folder / plain_name(run.label)), {}
     _require_replaceable(copy, run)
+    require_same_model(run, training)
     if len(labelled_steps(run)):
-        tables["labelled_steps"] = step_table(run, analysis)
+        tables["labelled_steps"] = step_table(run, analysis, training)
     if len(roles := role_table(run)):
         tables["step_roles"] = roles
     if not tables:

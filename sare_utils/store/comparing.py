@@ -29,7 +29,7 @@ class Measured(Protocol):
 
 @dataclass(eq=False, repr=False)
 class _UnstoredRun(Run):
-    held_pooled: pd.DataFrame
+    held: dict[str, pd.DataFrame | None]  # the tables that a stored run has as files
 
     @property
     def is_recorded(self) -> bool:
@@ -40,7 +40,7 @@ class _UnstoredRun(Run):
         return True
 
     def extra(self, table: str) -> pd.DataFrame | None:
-        return self.held_pooled if table == "pooled" else None
+        return self.held.get(table)
 
 
 def as_run(measured: Measured) -> Run:
@@ -64,7 +64,7 @@ def as_run(measured: Measured) -> Run:
         dataset="measured",
         model_title=plain_name(Path(model).name),
         dataset_title="measured traces",
-        held_pooled=measured.pooled,
+        held={"pooled": measured.pooled, "tokens": getattr(measured, "tokens", None)},
     )
 
 
@@ -73,6 +73,18 @@ def as_runs(measured: Measured | Iterable[Measured]) -> list[Run]:
     if isinstance(measured, Iterable) and not hasattr(measured, "traces"):
         return [as_run(each) for each in measured]
     return [as_run(measured)]  # type: ignore[arg-type]
+
+
+def require_same_model(run: Run, others: Iterable[Run]) -> None:
+    """What is learned from the `others` carries over to the `run` only with its weights and its step mode."""
+    for other in others:
+        for what, own, given in zip(
+            ("model", "revision", "step mode"), run.measured_by, other.measured_by, strict=True
+        ):
+            if own != given and UNKNOWN not in (own, given):
+                raise SareError(
+                    f"{other.path} has the {what} {given}, and {run.path} has {own}. They must agree."
+                )
 
 
 def with_verdict_columns(traces: pd.DataFrame) -> pd.DataFrame:

@@ -162,7 +162,7 @@ def test_layers_reach_the_shared_scores(training, tmp_path):
         pd.read_parquet(next(tmp_path.glob(f"{name}/*/*/scores.parquet"))) for name in ("whole", "part")
     )
     moved = set(whole["method"][whole["score"] != part["score"]])
-    assert rivals.alone("depth profile") in moved and Method.OURS not in moved
+    assert Method.PLAIN_AND_GEOMETRY in moved and Method.OURS not in moved
 
 
 def test_fit_has_no_flag_that_changes_no_chance(training, tmp_path):

@@ -11,7 +11,7 @@ import torch
 from scipy.spatial.distance import jensenshannon
 
 import sare_utils as sare
-from sare_utils.beyond import deep_thinking, first_error, resampling, voting
+from sare_utils.beyond import deep_thinking, first_error, resampling, stacking, strategies, voting
 from sare_utils.cli import arguments
 from sare_utils.store.folder import RunFolder
 from tests.beyond.test_detector import WORDS
@@ -62,7 +62,7 @@ def test_a_planted_sign_is_found_and_shared_as_numbers_alone(labelled, tiny_fold
     flags = ["--model", tiny_folder, "--no-book", "--out", str(out), "--share", str(tmp_path)]
     assert arguments.main(["score", str(file), *flags]) == 0
     ranking = first_error.step_ranking(pd.read_parquet(next(tmp_path.glob("*/labelled_steps.parquet"))))
-    assert ranking.estimate("Ours").value > 0.95 > 0.7 > ranking.estimate("Position").value
+    assert ranking.estimate("Our detector").value > 0.95 > 0.7 > ranking.estimate("Position").value
     texts = [pd.read_parquet(table).to_csv() for table in tmp_path.rglob("*.parquet")]
     assert not any(word in text for text in texts for word in ("Secret", "oven", "Take"))
 
@@ -133,17 +133,14 @@ def test_the_deep_thinking_ratio_equals_a_plain_logit_lens(name, tmp_path, monke
     ],
 )
 def test_votes(answers, chances, plain, weighted):
-    table = pd.DataFrame({"answer": answers, "p_wrong": chances, "correct": [a == "7" for a in answers]})
-    assert (voting.vote(table), voting.vote(table, weighted=True)) == (plain, weighted)
+    table = pd.DataFrame({"answer": answers, "p_wrong": chances, "problem_id": "q"})
+    chosen = voting.best_answers(table), voting.best_answers(table, table["p_wrong"])
+    assert [best["answer"].item() == "7" for best in chosen] == [plain, weighted]
 
 
 def test_two_spellings_of_a_number_vote_together():
-    assert list(map(resampling._first_spelling("number"), ["$18.00", "", "19", "18"])) == [
-        "$18.00",
-        "",
-        "19",
-        "$18.00",
-    ]
+    table = pd.DataFrame({"answer": ["$18.00", "", "19", "18"], "problem_id": "q", "kind": "number"})
+    assert voting.same_answers(table).tolist() == ["$18.00", "", "19", "$18.00"]
 
 
 def test_resampling_keeps_the_start_spends_the_budget_and_hides_its_questions(
@@ -174,16 +171,19 @@ def test_resampling_keeps_the_start_spends_the_budget_and_hides_its_questions(
     lowest = run.steps.sort_values("energy").groupby("id")["step"].first()[held["id"]]
     picked = table[table["strategy"] == "the lowest-energy step"].groupby("problem_id")["step"].first()
     assert picked[held["problem_id"]].tolist() == lowest.tolist()
-    spent = {name: rows["tokens"].mean() for name, rows in voting.outcomes(table).items()}
-    one = spent.pop(voting.ONE)
+    spent = {name: rows["tokens"].mean() for name, rows in strategies.outcomes(table).items()}
+    one = spent.pop(strategies.ONE)
     assert len(spent) == 5 and all(tokens == pytest.approx(3 * one, rel=0.15) for tokens in spent.values())
     assert table[table["step"] == 1]["p_wrong"].between(0, 1).all()
 
     unseen = labelled.traces[~labelled.traces["question"].isin([f"Secret {gold}?" for gold in held["gold"]])]
-    detector = resampling._detector_without(held, run, [labelled])
-    assert len(unseen) == 112 and sum(detector.trained_on.values()) == 62
+    stack, step_stack = resampling._detectors_without(held, run, [labelled])
+    assert len(unseen) == 112
     assert np.allclose(
-        detector.step_stack.weights, first_error.fit_step_stack([replace(labelled, traces=unseen)]).weights
+        stack.weights, stacking.fit_runs([replace(run, traces=run.traces.head(62))]).stack.weights
+    )
+    assert np.allclose(
+        step_stack.weights, first_error.fit_steps([replace(labelled, traces=unseen)]).stack.weights
     )
 
     monkeypatch.setattr(resampling, "load_model", None)
