@@ -1,18 +1,22 @@
 format: jb-book
 root: index
 parts:
+  - chapters:
+      - file: explorer
+      - file: get_started
+      - file: glossary
   - caption: The paper, re-run
     chapters:
-      - file: 01_generation
-      - file: 02_energy
-      - file: 03_states
-      - file: 04_profiles
-      - file: 05_detection
-      - file: 06_ablations
+      - { file: 01_generation, title: 1 Traces }
+      - { file: 02_energy, title: 2 Energy }
+      - { file: 03_states, title: 3 Reasoning states }
+      - { file: 04_profiles, title: 4 Energy profiles }
+      - { file: 05_detection, title: 5 Detection }
+      - { file: 06_ablations, title: 6 Ablations }
   - caption: Beyond the paper
     chapters:
-      - file: 07_rivals
-      - file: 08_steps
+      - { file: 07_rivals, title: 7 Rivals }
+      - { file: 08_steps, title: 8 Wrong steps }
   - caption: Manual
     chapters:
       - file: running
@@ -23,6 +27,8 @@ parts:
       - file: clusters
       - file: publishing
       - file: python
+  - caption: Reference
+    chapters:
       - file: chapter_names
       - file: energies
       - file: runs

@@ -2,32 +2,31 @@
 
 import logging
 import os
-import shutil
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import yaml
 from filelock import FileLock
 
 from sare_utils.analysis.options import Analysis
 from sare_utils.book import notebooks, printing
 from sare_utils.book.choices import runs_with_energy
 from sare_utils.book.exports import OLD_MARKER, OwnFiles, require_room_for_book
+from sare_utils.book.reports import FRONT
 from sare_utils.book.status import status_page
-from sare_utils.errors import SareError
-from sare_utils.locations import SOURCES
+from sare_utils.locations import RECORDED, SOURCES
 from sare_utils.runs.selection import extent
-from sare_utils.store.run import Run
+from sare_utils.store.folder import RunFolder
+from sare_utils.store.run import Run, run_folders
+
+if TYPE_CHECKING:
+    from nbformat import NotebookNode
 
 log = logging.getLogger(__name__)
-_FRONT = "00_front"
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,10 @@ class Build:
 
 def build(runs: Sequence[Run], out: Path, how: Build) -> Path:
     """Build OUT/book and return its front page. A failed build leaves the last book in place."""
+    from sare_utils.book.site import (
+        Site,
+    )  # which loads Matplotlib and IPython, so no other command waits for them
+
     how.require_possible(out)
     analysis = Analysis(**how.analysis)
     usable = runs_with_energy(list(runs), analysis)
@@ -60,18 +63,21 @@ def build(runs: Sequence[Run], out: Path, how: Build) -> Path:
     out.mkdir(parents=True, exist_ok=True)
     scripts = notebooks.chapter_files(how.sources, how.edited)
     with tempfile.TemporaryDirectory(prefix=".build-", dir=out) as folder:
-        pages, results = Path(folder) / "pages", Path(folder) / "results"
-        shutil.copytree(how.sources / "book", pages)
+        results = Path(folder) / "results"
         # The command chooses the runs, whatever an edited chapter names.
         stored = [[str(run.path), *extent(run)] for run in runs]
-        parameters = {"stored": stored, "model": None, "datasets": None, "out": str(results)}
-        seconds = _execute_all(scripts, pages, parameters | dict(how.analysis), how.repository)
-        (pages / "status.md").write_text(status_page(usable, seconds), encoding="utf-8")
-        _add_own_chapters(pages / "_toc.yml", scripts)
+        parameters = {"stored": stored, "model": None, "datasets": None} | dict(how.analysis)
+        executed, seconds = _execute_all(scripts, Path(folder), parameters | {"out": str(results)})
+        for notebook in executed.values():
+            notebooks.make_portable(
+                notebook, parameters | {"stored": _for_readers(runs, out)}, how.repository
+            )
         log.info("Building the book")
-        html = _jupyter_book(pages, "html", "-W", "-n", "--keep-going")
-        if how.pdf:
-            printing.print_pdf(_jupyter_book(pages, "singlehtml") / "index.html", html / "book.pdf")
+        site = Site(how.sources / "book", Path(folder) / "pages")
+        site.add_chapters(executed, results)
+        site.add_explorer(usable, analysis)
+        site.add_page("status", status_page(usable, seconds))
+        html = site.render(how.repository, how.pdf)
         with FileLock(out / ".lock"):  # another command may be finishing its own build
             _publish(html, results, out)
     return out / "book" / "index.html"
@@ -86,40 +92,41 @@ def _publish(html: Path, results: Path, out: Path) -> None:
     (out / "book" / OLD_MARKER).unlink(missing_ok=True)
 
 
-def _jupyter_book(pages: Path, builder: str, *flags: str) -> Path:
-    command = [sys.executable, "-c", "from jupyter_book.cli.main import main; main()"]
-    command += ["build", str(pages), "--builder", builder, "-q", *flags]
-    built = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if built.returncode:
-        raise SareError(f"Jupyter Book failed:\n{notebooks.without_colour(built.stderr[-4000:])}")
-    return pages / "_build" / builder
+def _for_readers(runs: Sequence[Run], out: Path) -> str | list[list[Any]]:
+    """What `stored` must be for a downloaded notebook to read the same runs, with no private path."""
+    is_whole = all(
+        run.is_recorded and len(run.traces) == len(RunFolder(run.path).ids("traces")) for run in runs
+    )
+    if is_whole and len(runs) == len(run_folders(RECORDED)):
+        return "recorded"
 
+    def relative(path: Path) -> str:
+        """From where the command ran, or else from beside the output folder."""
+        starts = (start for start in (Path.cwd(), out.parent) if path.is_relative_to(start) and start.name)
+        return path.relative_to(next(starts, path.parent.parent)).as_posix()
 
-def _add_own_chapters(file: Path, scripts: list[Path]) -> None:
-    contents = yaml.safe_load(file.read_text(encoding="utf-8"))
-    listed = {_FRONT, *(entry["file"] for part in contents["parts"] for entry in part["chapters"])}
-    if added := [{"file": script.stem} for script in scripts if script.stem not in listed]:
-        contents["parts"].insert(-1, {"caption": "More chapters", "chapters": added})
-    file.write_text(yaml.safe_dump(contents), encoding="utf-8")
+    return [[relative(run.path), *extent(run)] for run in runs]
 
 
 def _execute_all(
-    scripts: list[Path], pages: Path, parameters: dict[str, Any], repository: str | None
-) -> dict[str, float]:
-    """The front page goes last, since it shows what the chapters computed."""
+    scripts: list[Path], folder: Path, parameters: dict[str, Any]
+) -> tuple[dict[str, "NotebookNode"], dict[str, float]]:
+    """Each chapter, and its seconds. The front page goes last, since it shows what the others computed."""
+    seconds = dict.fromkeys((script.stem for script in scripts), 0.0)
 
-    def seconds_to_execute(script: Path) -> float:
-        began, name = time.monotonic(), "index" if script.stem == _FRONT else script.stem
-        notebooks.execute(script, pages / f"{name}.ipynb", parameters, repository)
-        return time.monotonic() - began
+    def execute(script: Path) -> "NotebookNode":
+        began = time.monotonic()
+        notebook = notebooks.execute(script, folder / f"{script.stem}.ipynb", parameters)
+        seconds[script.stem] = time.monotonic() - began
+        return notebook
 
     log.info("Executing %d notebooks", len(scripts))
     # Later chapters take longer, so they start first.
-    chapters = [script for script in reversed(scripts) if script.stem != _FRONT]
+    chapters = [script for script in reversed(scripts) if script.stem != FRONT]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         try:
-            seconds = dict(zip(chapters, pool.map(seconds_to_execute, chapters), strict=True))
+            executed = dict(zip(chapters, pool.map(execute, chapters), strict=True))
         finally:
             pool.shutdown(cancel_futures=True)
-    seconds |= {script: seconds_to_execute(script) for script in scripts if script.stem == _FRONT}
-    return {script.stem: seconds[script] for script in scripts}
+    executed |= {script: execute(script) for script in scripts if script.stem == FRONT}
+    return {script.stem: executed[script] for script in scripts}, seconds

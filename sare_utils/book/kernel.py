@@ -4,6 +4,9 @@ from ipykernel.kernelspec import get_kernel_dict
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 
+# Importing and drawing make millions of small objects. Searching them for cycles took a tenth of a build.
+COLLECT_SELDOM = "import gc; gc.set_threshold(100_000)"
+
 
 class OwnKernel(AsyncKernelManager):
     """This Python, whatever kernels are installed, on one thread, since chapters run side by side."""

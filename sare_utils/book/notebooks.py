@@ -5,11 +5,15 @@ import os
 import re
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sare_utils.errors import SareError
 from sare_utils.locations import SOURCES
 
+if TYPE_CHECKING:
+    from nbformat import NotebookNode
+
+_AS_ON_THE_PAGE = "# The runs and the method of the book's page. To choose your own, delete this cell."
 _INSTALL = """\
 # Installs the book's package where it is missing, as on Colab.
 from importlib.util import find_spec
@@ -57,13 +61,13 @@ def require_address(repository: str) -> None:
         )
 
 
-def execute(chapter: Path, executed: Path, parameters: dict[str, Any], repository: str | None) -> None:
-    """Run a chapter with these parameters, and leave it as its page will offer it."""
+def execute(chapter: Path, executed: Path, parameters: dict[str, Any]) -> "NotebookNode":
+    """Run a chapter with these parameters. The file `executed` holds this machine's paths."""
     import jupytext
     import nbformat
     import papermill
 
-    from sare_utils.book.kernel import OwnKernel
+    from sare_utils.book.kernel import COLLECT_SELDOM, OwnKernel
 
     try:
         source = jupytext.read(chapter)
@@ -73,27 +77,37 @@ def execute(chapter: Path, executed: Path, parameters: dict[str, Any], repositor
     nbformat.write(source, executed)
     logging.getLogger("papermill").setLevel(logging.ERROR)  # it warns of each that a chapter does not declare
     try:
-        notebook = papermill.execute_notebook(
+        return papermill.execute_notebook(
             executed,
             executed,
             parameters,
             progress_bar=False,
             request_save_on_cell_execute=False,
             kernel_manager_class=OwnKernel,
-            extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
+            extra_arguments=[
+                "--IPKernelApp.log_level=CRITICAL",
+                f"--IPKernelApp.code_to_run={COLLECT_SELDOM}",
+            ],
         )
     except papermill.PapermillExecutionError as error:
         if error.ename == SareError.__name__:
             raise SareError(f"{chapter.name}: {error.evalue}") from error
         traceback = without_colour("\n".join(error.traceback))
         raise SareError(f"{chapter.name} failed in this cell:\n\n{error.source}\n\n{traceback}") from error
-    # The injected cell and papermill's notes hold this machine's paths.
-    notebook.cells = [cell for cell in notebook.cells if "injected-parameters" not in cell.metadata.tags]
+
+
+def make_portable(notebook: "NotebookNode", parameters: dict[str, Any], repository: str | None) -> None:
+    """Ready an executed `notebook` for a reader, with `parameters` that hold no path of this machine."""
+    import nbformat
+
     del notebook.metadata["papermill"]
+    for cell in notebook.cells:
+        if "injected-parameters" in cell.metadata.tags:  # which papermill replaces, if the reader uses it
+            lines = (f"{name} = {value!r}" for name, value in parameters.items())
+            cell.source = "\n".join([_AS_ON_THE_PAGE, *lines])
     if repository:
         install = _INSTALL.format(repository=repository)
         notebook.cells.insert(0, nbformat.v4.new_code_cell(install, metadata={"tags": ["remove-cell"]}))
-    nbformat.write(notebook, executed)
 
 
 def without_colour(text: str) -> str:

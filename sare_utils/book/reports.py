@@ -20,6 +20,7 @@ from sare_utils.columns import Row
 from sare_utils.inputs.problems import digest
 
 FILE = ".report.json"
+FRONT = "00_front"
 
 
 @dataclass
@@ -69,15 +70,20 @@ def changed_method(analysis: options.Analysis) -> dict[str, Any]:
     return changed
 
 
+def read_all(out: Path) -> list[Report]:
+    """Every report in the output folder `out`, the latest last."""
+    files = sorted(out.glob(f"tables/*/{FILE}"), key=lambda file: file.stat().st_mtime)
+    return [report for report in map(_read, files) if report]
+
+
 def chapter_reports(choices: Choices) -> dict[str, Report]:
     """By chapter, the latest report in the output folder that is of the same runs as these `choices`.
 
     A report does not count if its chapter lacked an analysis parameter that these choices were given.
     """
     asked, basis, found = changed_parameters(choices.initial), basis_of(choices), {}
-    for file in sorted(choices.out.glob(f"tables/*/{FILE}"), key=lambda file: file.stat().st_mtime):
-        report = _read(file)
-        if report and report.basis == basis and asked.items() <= report.parameters.items():
+    for report in read_all(choices.out):
+        if report.basis == basis and asked.items() <= report.parameters.items():
             found[report.chapter] = report
     return dict(sorted(found.items()))
 

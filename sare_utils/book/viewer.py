@@ -21,7 +21,7 @@ from sare_utils.store.run import Run
 
 STYLE = f"<style>{files(__package__).joinpath('viewer.css').read_text(encoding='utf-8')}</style>"
 # Fixed scales, so that a shade or a bar means the same in every trace.
-_FULL_SHARE = 4  # times an even share of the step's energy
+_FULL_SHARE = 3  # times an even share of the step's energy
 _FULL_ENTROPY = 2  # nats
 _LEAST_TERM = 1e-4
 
@@ -207,7 +207,11 @@ def _leading_tokens(tokens: pd.DataFrame) -> str:
 
 def _head(trace: pd.Series) -> str:
     question = trace.get("question")
-    asked = f'<div class="question">{escape(question.strip())}</div>' if isinstance(question, str) else ""
+    asked = (
+        f'<div class="question"><strong>Question.</strong> {escape(question.strip())}</div>'
+        if isinstance(question, str)
+        else ""
+    )
     if pd.isna(trace["correct"]):
         outcome, word = "ungraded", "Not graded"
     elif trace["correct"]:
