@@ -35,3 +35,5 @@ TOKEN_COLUMNS = ("id", "step", "token", "logprob", "entropy", "energy_share")
 PROBLEM_COLUMNS = ("question", "gold", "choices", "aliases", "prompt")
 # The study's economies: `stride_2` keeps every second layer, and `batch_8` takes eight tokens at a time.
 STRIDES, BATCHES = (2, 4, 8), (16, 8, 4)
+# What `study` stores for the chapter on what energy measures.
+ANATOMY_TABLES = ("minimal_pairs", "other_measures", "shuffled", "untrained")

@@ -31,13 +31,13 @@ def deep_tokens(logits_at: Callable[[int, Tensor], Tensor], tokens: Tensor, n_la
     final = logits_at(n_layers, tokens).float().softmax(-1)
     for layer in range(math.ceil(DEEP_PERCENT * n_layers / 100) - 1, 0, -1):
         if len(tokens):
-            unsettled = _divergence(logits_at(layer, tokens).float().softmax(-1), final) > SETTLED_BITS
+            unsettled = jensen_shannon(logits_at(layer, tokens).float().softmax(-1), final) > SETTLED_BITS
             tokens, final = tokens[unsettled], final[unsettled]
     return tokens
 
 
-def _divergence(p: Tensor, q: Tensor) -> Tensor:
-    """Jensen-Shannon, in bits, so from 0 to 1."""
+def jensen_shannon(p: Tensor, q: Tensor) -> Tensor:
+    """The divergence between rows of chances, in bits, so from 0 to 1."""
 
     def entropy(chances: Tensor) -> Tensor:
         chances = chances.clamp(min=1e-30)

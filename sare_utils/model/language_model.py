@@ -147,7 +147,7 @@ class LanguageModel:
             seen["head"] = hidden
             return hidden[:, :1]
 
-        last_block = _blocks(self.model.get_decoder(), self.n_layers)[-1]
+        last_block = find_blocks(self.model.get_decoder(), self.n_layers)[-1]
         with last_block.register_forward_hook(keep_last_block), self._head_input(skip_head):
             states = self.model(input_ids=ids, output_hidden_states=True, use_cache=False).hidden_states
         if len(states) != self.n_layers + 1:
@@ -199,7 +199,7 @@ class LanguageModel:
                 # Within `batchable_length` the table never changes, and asking would stall a GPU.
                 module.rope_type, module.inv_freq = "default", module.original_inv_freq.clone()
         states: list[Tensor] = []
-        blocks = _blocks(decoder, self.n_layers)
+        blocks = find_blocks(decoder, self.n_layers)
         blocks[0].register_forward_pre_hook(lambda module, inputs: states.append(inputs[0][0]))
         for block in blocks:
             block.register_forward_hook(lambda module, inputs, output: states.append(output[0]))
@@ -220,7 +220,7 @@ def _ids(value: int | list[int] | None) -> frozenset[int]:
     return frozenset([value] if isinstance(value, int) else value or [])
 
 
-def _blocks(decoder: nn.Module, n_layers: int) -> nn.ModuleList:
+def find_blocks(decoder: nn.Module, n_layers: int) -> nn.ModuleList:
     for module in decoder.modules():
         if isinstance(module, nn.ModuleList) and len(module) == n_layers:
             return module

@@ -140,7 +140,7 @@ def _read_block(
     for index, given in enumerate(block):
         try:
             trace = given | {"prompt": exact_prompt(lm, given, settings)}
-            transcript = _transcript(lm, index, trace)
+            transcript = transcript_of(lm, index, trace)
             if reason := _why_unreadable(lm, trace, transcript):
                 meter.skip(trace, len(transcript.response), reason)
                 on_read(0)
@@ -148,7 +148,7 @@ def _read_block(
             supplied = _listed(trace.get("steps"))
             split = split_response(lm, transcript.response, settings.steps, supplied, trace["prompt"])
             if "stored_steps" in given:
-                split = _as_stored(split, given["stored_steps"])
+                split = as_stored(split, given["stored_steps"])
         except SareError as error:
             raise SareError(f"Trace {given['id']}: {error}") from error
         ready[index] = trace, split
@@ -180,7 +180,7 @@ def split_response(
     return Split(text, ends, align(text, ends, mode, supplied, prompt))
 
 
-def _as_stored(split: Split, offsets: list[tuple[int, int]]) -> Split:
+def as_stored(split: Split, offsets: list[tuple[int, int]]) -> Split:
     """A trace that is read again keeps its steps, however it would be split today."""
     ends = split.token_ends
     spans = [Span(start, end, bisect_right(ends, start), bisect_right(ends, end)) for start, end in offsets]
@@ -214,7 +214,7 @@ def exact_prompt(lm: LanguageModel, trace: Row, settings: MeasureSettings) -> st
     return prompt.rstrip().removesuffix(opener) if opener and opens_thinking(prompt) else prompt
 
 
-def _transcript(lm: LanguageModel, index: int, trace: Row) -> Transcript:
+def transcript_of(lm: LanguageModel, index: int, trace: Row) -> Transcript:
     response, prompt = trace["response"], trace["prompt"]
     prompt_ids = lm.encode_prompt(prompt)
 

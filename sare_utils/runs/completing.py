@@ -45,14 +45,27 @@ def ensure_all(models: list[ModelSource], samples: list[Sample], out: Path, sett
             runs.append(load_run(path, size, settings.samples))
             report_gaps(runs[-1].traces[["id", "unmeasured", "undefined_steps"]].to_dict("records"))
         if settings.study:
-            from sare_utils.beyond.deep_thinking import ensure_deep_thinking
-            from sare_utils.beyond.study import ensure_study
-
-            for run in runs[-len(samples) :]:
-                ensure_deep_thinking(run, settings.study, model.load)
-            ensure_study(runs[-len(samples)], settings.study, model.load)
+            _study(model, runs[-len(samples) :], settings.study)
         model.release()
     return runs
+
+
+def _study(model: ModelSource, runs: list[Run], n: int) -> None:
+    """What takes the runs' own precision comes first, so that the model is loaded as seldom as can be."""
+    from sare_utils.beyond.anatomy import ensure_anatomy
+    from sare_utils.beyond.deep_thinking import ensure_deep_thinking
+    from sare_utils.beyond.study import ensure_study
+
+    for run in runs:
+        ensure_deep_thinking(run, n, model.load)
+    ensure_anatomy(runs[0], n, model.load)
+    if model.given:
+        log.warning(
+            "A loaded model is never cast, so the study leaves out the ablations' two precisions and "
+            "shortcuts. For those, give the model's Hub id or its folder."
+        )
+    else:
+        ensure_study(runs[0], n, model.load)
 
 
 def lacking(out: Path, name: str, sample: Sample, settings: Settings) -> Sample:

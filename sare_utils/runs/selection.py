@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sare_utils.columns import ANATOMY_TABLES
 from sare_utils.errors import SareError
 from sare_utils.inputs import hub, sources
 from sare_utils.inputs.problems import BENCHMARKS
@@ -193,7 +194,8 @@ def _has_settings(run: Run, asked: Mapping[str, Any]) -> bool:
     deciding = [name for name in (*DECODING, "dtype", "steps", "kind", "columns") if name in asked]
     n, *samples = extent(run)
     is_whole = run.dataset == "strategyqa" and run.is_recorded  # it has under 800
-    study = run.extra("study") if asked.get("study") else None
+    is_studied = asked.get("study") and all(run.extra(table) is not None for table in ANATOMY_TABLES)
+    study = run.extra("study") if is_studied else None
     return (
         all(made.get(name) == asked[name] for name in deciding)
         and asked.get("think", thinks(run)) == thinks(run)

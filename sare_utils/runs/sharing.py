@@ -8,6 +8,7 @@ import pandas as pd
 from sare_utils.analysis.options import Analysis
 from sare_utils.beyond.first_error import labelled_steps, step_table
 from sare_utils.beyond.rivals import learned_scores
+from sare_utils.columns import ANATOMY_TABLES
 from sare_utils.errors import SareError
 from sare_utils.runs.identity import model_folder
 from sare_utils.runs.model_source import shared_name
@@ -17,7 +18,7 @@ from sare_utils.store.manifest import read_manifest
 from sare_utils.store.run import Run, plain_name
 from sare_utils.store.superseding import last_asked, note_asked
 
-_SHARED = ("traces", "study", "example", "deep_thinking", "resampling")
+_SHARED = ("traces", "study", "example", "deep_thinking", "resampling", *ANATOMY_TABLES)
 _ONLY_IN_FULL_RUNS = ("problems.parquet", "pooled.parquet", "pending.parquet", "parts", "shards")
 _TRACES_WITH_TOKENS = 30  # right ones, and as many wrong ones
 

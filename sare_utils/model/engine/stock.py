@@ -64,7 +64,7 @@ def read(
 ) -> None:
     """Teacher forcing in batches padded on the right, where padding cannot reach a real token."""
     group = max(1, 2**24 // lm.vocabulary)
-    for batch in _batches(transcripts, min(pass_tokens * 2, lm.batchable_length), batch_size):
+    for batch in padded_batches(transcripts, min(pass_tokens * 2, lm.batchable_length), batch_size):
         width = batch[-1].length
         rows = [each.prompt + each.response + [0] * (width - each.length) for each in batch]
         ids = torch.tensor(rows, device=lm.device)
@@ -81,7 +81,7 @@ def read(
             on_read(transcript, Activations(own, confidence))
 
 
-def _batches(
+def padded_batches(
     transcripts: Sequence[Transcript], tokens: int, batch_size: int | None
 ) -> Iterator[list[Transcript]]:
     batch: list[Transcript] = []
