@@ -13,6 +13,7 @@ from IPython.display import HTML
 from sare_utils.analysis.energies import with_energy
 from sare_utils.analysis.options import Analysis
 from sare_utils.analysis.states import find_states
+from sare_utils.beyond.first_error import suspect_steps
 from sare_utils.columns import Row
 from sare_utils.errors import CannotCompute, SareError
 from sare_utils.runs.showcase import with_questions
@@ -88,8 +89,6 @@ class Viewer:
         )
 
     def _with_risks(self, steps: pd.DataFrame, trace: pd.Series) -> pd.DataFrame:
-        from sare_utils.beyond.first_error import suspect_steps  # which loads scikit-learn's models
-
         suspect, risks = trace.get("suspect_step"), pd.Series(dtype=float)
         if trace.name in self._risks:
             own = self._risks[trace.name]

@@ -12,6 +12,7 @@ from sare_utils.columns import ANATOMY_TABLES
 from sare_utils.errors import SareError
 from sare_utils.runs.identity import model_folder
 from sare_utils.runs.model_source import shared_name
+from sare_utils.runs.showcase import showcase_tables
 from sare_utils.store.comparing import require_same_model
 from sare_utils.store.folder import RunFolder, write_json
 from sare_utils.store.manifest import read_manifest
@@ -20,7 +21,6 @@ from sare_utils.store.superseding import last_asked, note_asked
 
 _SHARED = ("traces", "study", "example", "deep_thinking", "resampling", *ANATOMY_TABLES)
 _ONLY_IN_FULL_RUNS = ("problems.parquet", "pooled.parquet", "pending.parquet", "parts", "shards")
-_TRACES_WITH_TOKENS = 30  # right ones, and as many wrong ones
 
 
 def share(runs: Sequence[Run], folder: Path, analysis: Analysis, training: Sequence[Run] = ()) -> None:
@@ -38,9 +38,8 @@ def share(runs: Sequence[Run], folder: Path, analysis: Analysis, training: Seque
         for table in _SHARED:
             if (rows := run.extra(table)) is not None:
                 copy.put(table, rows)
-        if run.dataset == "gsm8k" and (tokens := run.extra("tokens")) is not None:
-            shown = run.traces.groupby("correct").head(_TRACES_WITH_TOKENS)["id"]
-            copy.put("tokens", tokens[tokens["id"].isin(shown)])
+        for table, rows in showcase_tables(run, training).items():
+            copy.put(table, rows)
         if scores is not None:
             copy.put("scores", scores)
         note_asked(copy.path, at=last_asked(run.path).at)

@@ -1,13 +1,15 @@
-"""The GSM8K questions that come with the book, and the traces whose tokens a shared copy keeps.
+"""The GSM8K questions that come with the book, and what a shared copy keeps for the trace explorer.
 
 A shared copy never holds a question. The book finds those that it may show in a file of its own.
 """
 
 import json
+from collections.abc import Sequence
 from functools import cache
 
 import pandas as pd
 
+from sare_utils.beyond.first_error import fit_steps, step_risks
 from sare_utils.locations import SOURCES
 from sare_utils.store.run import Run
 
@@ -33,10 +35,21 @@ def first_of_each_outcome(traces: pd.DataFrame) -> pd.DataFrame:
     return traces.drop_duplicates(["problem_id", "correct"])
 
 
-def shared_tokens(run: Run) -> pd.DataFrame | None:
-    """The tokens of the traces that the explorer shows, and of the first 30 right and 30 wrong ones."""
-    if run.dataset != "gsm8k" or (tokens := run.extra("tokens")) is None:
-        return None
-    explored = first_of_each_outcome(run.traces[run.traces["problem_id"].isin(questions()["problem_id"])])
-    first = run.traces.groupby("correct").head(_OF_EACH_OUTCOME)
-    return tokens[tokens["id"].isin([*explored["id"], *first["id"]])]
+def showcase_tables(run: Run, training: Sequence[Run] = ()) -> dict[str, pd.DataFrame]:
+    """What the shared copy of a GSM8K `run` holds for the explorer, by the table's name.
+
+    `tokens` are those of the explorer's traces, and of the first 30 right and 30 wrong ones. If `training`
+    runs have labelled steps, `step_risks` has each step's, from regressions that never saw its question.
+    """
+    if run.dataset != "gsm8k":
+        return {}
+    tables = {}
+    if (tokens := run.extra("tokens")) is not None:
+        explored = first_of_each_outcome(run.traces[run.traces["problem_id"].isin(questions()["problem_id"])])
+        first = run.traces.groupby("correct").head(_OF_EACH_OUTCOME)
+        tables["tokens"] = tokens[tokens["id"].isin([*explored["id"], *first["id"]])]
+    if run.has_pooled and (trained := fit_steps(training)):
+        tables["step_risks"] = step_risks(trained.stack, run, trained.folds).astype({"risk": "float32"})
+    elif (risks := run.extra("step_risks")) is not None:
+        tables["step_risks"] = risks
+    return tables
