@@ -16,6 +16,7 @@ CONFIDENCE_COLUMNS = (
 ENERGY_COLUMNS = ("energy", "energy_debiased", "embedding_term", "prenorm_term", "energy_without_answer")
 # Energies that outsized tokens cannot sway, and how outsized a step's largest token is.
 OUTLIER_COLUMNS = ("energy_trimmed", "energy_unit", "norm_ratio")
+OUTSIZED = 6  # times the step's median norm, in any layer
 STEP_COLUMNS = (
     "id",
     "step",

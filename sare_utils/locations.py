@@ -7,6 +7,7 @@ _PACKAGE = Path(__file__).resolve().parent
 SOURCES = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
 RECORDED = SOURCES / "data" / "runs"
 RECORDED_STEPS = SOURCES / "data" / "labelled_steps"
+RECORDED_ROLES = SOURCES / "data" / "step_roles"
 
 
 def output_dir(out: str | Path | None = None) -> Path:

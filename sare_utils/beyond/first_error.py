@@ -1,7 +1,7 @@
 """Which step went wrong first? A detector that learns from labelled steps, and how it is judged."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -26,9 +26,7 @@ from sare_utils.beyond.step_groups import (
 from sare_utils.errors import CannotCompute
 from sare_utils.locations import RECORDED_STEPS
 from sare_utils.store.comparing import Measured
-from sare_utils.store.folder import RunFolder
-from sare_utils.store.manifest import read_manifest
-from sare_utils.store.run import Run, plain_name
+from sare_utils.store.run import Run, plain_name, recorded_tables
 
 __all__ = ["STEP_GROUPS"]
 # Version 0.3's groups, which need neither tokens nor last tokens' hidden states.
@@ -223,23 +221,8 @@ def _title(dataset: str) -> str:
 
 def recorded_step_tables() -> dict[Run, pd.DataFrame]:
     """The `step_table`s that come with the project, each under a run that names it and holds no traces."""
-    tables = {}
-    for folder in sorted(file.parent for file in RECORDED_STEPS.glob("*/labelled_steps.parquet")):
-        manifest = read_manifest(folder)
-        model, dataset = manifest["generation"]["model"], manifest["generation"]["dataset"]
-        table = RunFolder(folder).table("labelled_steps").to_pandas()
-        run = Run(
-            folder,
-            manifest,
-            traces=table[["id", "problem_id"]].drop_duplicates(),
-            steps=table,
-            model=model,
-            dataset=dataset,
-            model_title=plain_name(Path(model).name),
-            dataset_title=_title(dataset),
-        )
-        tables[run] = table
-    return tables
+    tables = recorded_tables(RECORDED_STEPS, "labelled_steps")
+    return {replace(run, dataset_title=_title(run.dataset)): table for run, table in tables.items()}
 
 
 def step_ranking(table: pd.DataFrame) -> Ranking:

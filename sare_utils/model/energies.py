@@ -7,11 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sare_utils.columns import STEP_COLUMNS, Row
+from sare_utils.columns import OUTSIZED, STEP_COLUMNS, Row
 from sare_utils.errors import SareError
 from sare_utils.model import geometry, hardware
 
-OUTSIZED = 6  # times the step's median norm, in any layer
 # One step's hidden states, a float32 tensor of (L, tokens, d) for layers 1..L, to a number.
 EnergyFunction = Callable[[Tensor], float | Tensor]
 

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import pandas as pd
-
 from sare_utils.analysis.options import Analysis
+from sare_utils.analysis.roles import role_table
 from sare_utils.beyond.first_error import labelled_steps, step_table
 from sare_utils.beyond.rivals import learned_scores
 from sare_utils.columns import ANATOMY_TABLES
@@ -62,17 +61,6 @@ def share_labelled_steps(run: Run, folder: Path, analysis: Analysis, training: S
     _begin(copy, run)
     for name, table in tables.items():
         copy.put(name, table)
-
-
-def role_table(run: Run) -> pd.DataFrame:
-    """The steps that came with a `role`, as numbers alone."""
-    traces = run.traces.reindex(columns=["id", "problem_id", "step_mode", "step_roles"])
-    traces = traces[traces["step_roles"].notna() & (traces["step_mode"] == "supplied")]
-    roles = traces.explode("step_roles").rename(columns={"step_roles": "role"})
-    roles["step"] = roles.groupby("id").cumcount() + 1
-    numbers = run.steps.drop(columns=["text", "start", "end"])
-    numbers = numbers.astype(dict.fromkeys(numbers.select_dtypes("floating"), "float32"))
-    return roles[["id", "problem_id", "step", "role"]].merge(numbers, on=["id", "step"])
 
 
 def _begin(copy: RunFolder, run: Run) -> None:

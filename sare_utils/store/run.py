@@ -175,6 +175,26 @@ def dataset_title(dataset: str) -> str:
     return "built-in problems" if dataset == "builtin" else plain_name(dataset)
 
 
+def recorded_tables(folder: Path, name: str) -> dict[Run, pd.DataFrame]:
+    """Each shared table of steps called `name` in a `folder`, under a run that names it and holds no text."""
+    tables = {}
+    for path in sorted(file.parent for file in folder.glob(f"*/{name}.parquet")):
+        manifest, table = read_manifest(path), RunFolder(path).table(name).to_pandas()
+        model, dataset = manifest["generation"]["model"], manifest["generation"]["dataset"]
+        run = Run(
+            path,
+            manifest,
+            traces=table[["id", "problem_id"]].drop_duplicates(),
+            steps=table,
+            model=model,
+            dataset=dataset,
+            model_title=plain_name(Path(model).name),
+            dataset_title=plain_name(dataset),
+        )
+        tables[run] = table
+    return tables
+
+
 def run_folders(folder: str | Path) -> list[Path]:
     """Every run at or under a `folder`, finished or not."""
     paths = [file.parent for file in sorted(Path(folder).expanduser().resolve().rglob("manifest.json"))]
