@@ -55,6 +55,19 @@ def _as_arrow(rows: pd.DataFrame) -> pa.Table:
     return arrow
 
 
+def _encodings(schema: pa.Schema) -> dict[str, list[str]]:
+    """Floats seldom repeat, and compress by a third more as streams of bytes than through a dictionary."""
+    floats, others = [], []
+    for field in schema:
+        is_list = pa.types.is_list(field.type)
+        path = f"{field.name}.list.element" if is_list else field.name
+        if (field.type.value_type if is_list else field.type) in (pa.float32(), pa.float64()):
+            floats.append(path)
+        else:
+            others.append(path)
+    return {"use_byte_stream_split": floats, "use_dictionary": others}
+
+
 class RunFolder:
     """Work is appended as small parts, which `merge` folds into one Parquet file a table."""
 
@@ -86,8 +99,9 @@ class RunFolder:
 
     def put(self, table: str, rows: pd.DataFrame | pa.Table) -> None:
         """Write a whole table, in place of any that was there."""
+        arrow = rows if isinstance(rows, pa.Table) else _as_arrow(rows)
         with replacing(self.file(table)) as draft:
-            pq.write_table(rows if isinstance(rows, pa.Table) else _as_arrow(rows), draft, compression="zstd")
+            pq.write_table(arrow, draft, compression="zstd", **_encodings(arrow.schema))
 
     @contextmanager
     def writing(self) -> Iterator[None]:

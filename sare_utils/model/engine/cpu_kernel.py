@@ -128,9 +128,17 @@ def compiled(size: int, groups: int, cache_dtype: torch.dtype, dtype: torch.dtyp
 
     @numba.njit(fastmath=_FAST_MATH, error_model="numpy")
     def attend_one(
-        queries: np.ndarray, keys: np.ndarray, values: np.ndarray, next_keys: int, token: int, shares: bool,
-        prefix_scores: np.ndarray, errors: np.ndarray, scale: np.float32, output: np.ndarray,
-    ) -> None:  # fmt: skip
+        queries: np.ndarray,
+        keys: np.ndarray,
+        values: np.ndarray,
+        next_keys: int,
+        token: int,
+        shares: bool,
+        prefix_scores: np.ndarray,
+        errors: np.ndarray,
+        scale: np.float32,
+        output: np.ndarray,
+    ) -> None:
         """One softmax over own and prefix cells. `prefix_scores` become the prefix's weights."""
         tokens, own, prefix = len(queries) // groups, len(keys), prefix_scores.shape[1]
         vectors = np.empty((groups, size), np.float32)
@@ -158,17 +166,33 @@ def compiled(size: int, groups: int, cache_dtype: torch.dtype, dtype: torch.dtyp
 
     @numba.njit(parallel=True)
     def attend(
-        queries: np.ndarray, keys: np.ndarray, values: np.ndarray, firsts: np.ndarray, lasts: np.ndarray,
-        shares: np.ndarray, scores: np.ndarray, errors: np.ndarray, scale: np.float32, output: np.ndarray,
-    ) -> None:  # fmt: skip
+        queries: np.ndarray,
+        keys: np.ndarray,
+        values: np.ndarray,
+        firsts: np.ndarray,
+        lasts: np.ndarray,
+        shares: np.ndarray,
+        scores: np.ndarray,
+        errors: np.ndarray,
+        scale: np.float32,
+        output: np.ndarray,
+    ) -> None:
         for task in numba.prange(len(keys) * len(lasts)):
             head, token = divmod(np.int64(task), len(lasts))
             first, end = firsts[token], lasts[token] + 1
             next_keys = np.int64(keys[head, firsts[(token + 1) % len(lasts)]].ctypes.data)
             attend_one(
-                queries[head], keys[head, first:end], values[head, first:end], next_keys, token,
-                shares[token], scores[head], errors[head], scale, output[head],
-            )  # fmt: skip
+                queries[head],
+                keys[head, first:end],
+                values[head, first:end],
+                next_keys,
+                token,
+                shares[token],
+                scores[head],
+                errors[head],
+                scale,
+                output[head],
+            )
 
     # Numba starts a thread for every core, and would leave torch's shared OpenMP pool at that count.
     threads = torch.get_num_threads()
