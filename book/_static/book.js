@@ -24,6 +24,8 @@ document.addEventListener("DOMContentLoaded", () => {
   }
 
   if (typeof Search !== "undefined") {
+    // A page that was opened from a folder may not read another, so its results have no excerpts.
+    DOCUMENTATION_OPTIONS.SHOW_SEARCH_SUMMARY = location.protocol !== "file:";
     const textOf = Search.htmlToText;
     Search.htmlToText = (html, anchor) => {
       const page = new DOMParser().parseFromString(html, "text/html");

@@ -4,6 +4,7 @@ They are scripts, and not data, since a browser lets a page that was opened from
 """
 
 import json
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from html import escape
@@ -45,10 +46,11 @@ def write_explorer(runs: Sequence[Run], analysis: Analysis, folder: Path) -> str
                 with_risks.add(name)
     listed = [{"name": name, "traces": traces} for name, traces in models.items()]
     menus = {"questions": [_shortened(text) for text in questions], "models": listed, "folder": folder.name}
+    about = _about(runs[0], len(questions), [name for name in models if name not in with_risks])
     return (
         f'{STYLE}<div class="sare-explorer" data-menus="{escape(json.dumps(menus))}">'
         "<noscript>The explorer needs JavaScript.</noscript></div>"
-        f"<p>{escape(_about(runs[0], questions, list(models), with_risks))}</p>"
+        f"<p>{about}{_licence(questions, folder)}</p>"
     )
 
 
@@ -109,13 +111,20 @@ def _shortened(question: str) -> str:
     return text if len(text) <= _LETTERS_IN_A_MENU else text[:_LETTERS_IN_A_MENU] + "…"
 
 
-def _about(run: Run, questions: pd.Series, models: list[str], with_risks: set[str]) -> str:
-    said = [f"These are {len(questions)} questions of {run.dataset_title}, taken in a seeded random order."]
-    if questions.index.isin(showcase.questions()["problem_id"]).any():
-        said.append("GSM8K is © 2021 OpenAI, under the MIT licence.")
-    said.append(
-        "For each, a model shows its first right and its first wrong trace, where it has written one."
+def _about(run: Run, questions: int, without_risks: list[str]) -> str:
+    said = (
+        f"These {questions} questions of {run.dataset_title} were not picked for their traces. For each, a "
+        "model shows its first right and its first wrong trace. A model that was asked once has only one."
     )
-    if lacking := [name for name in models if name not in with_risks]:
-        said.append(f"No step detector has scored {in_words(lacking)}, so those steps show no risk.")
-    return " ".join(said)
+    if without_risks:
+        said += f" No step detector has scored {in_words(without_risks)}, so those steps show no risk."
+    return escape(said)
+
+
+def _licence(questions: pd.Series, folder: Path) -> str:
+    """The questions that come with the book are published with their notice."""
+    if not questions.index.isin(showcase.questions()["problem_id"]).any():
+        return ""
+    shutil.copy(showcase.QUESTIONS, folder)
+    address = f"{folder.name}/{showcase.QUESTIONS.name}"
+    return f' GSM8K is © 2021 OpenAI, under the <a href="{address}">MIT licence</a>.'

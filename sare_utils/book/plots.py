@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import ConnectionPatch
 
 from sare_utils.analysis.bootstrap import Estimate
 from sare_utils.analysis.methods import Method, colour_of, label_of
@@ -197,19 +198,23 @@ def gram_matrix(hidden_states: np.ndarray, *, ax: Axes | None = None) -> Axes:
 
 
 def one_step(layers: list[np.ndarray], terms: np.ndarray) -> Figure:
-    """A step's `gram_matrix` at six of its `layers`, above bars for the `terms` of its energy."""
-    figure, depth = new_figure(3.9), len(layers)
-    top, bottom = figure.subfigures(2, squeeze=False, height_ratios=[1, 1.25]).flat
-    shown = np.unique(np.linspace(1, depth, 6).round().astype(int))
-    for ax, layer in zip(top.subplots(1, len(shown)), shown, strict=True):
-        gram_matrix(layers[layer - 1], ax=ax).set_title(f"layer {layer}")
-    top.axes[0].set_ylabel("token")
-    ax = bottom.subplots()
-    ax.bar(np.arange(1, depth), terms, color=GREEN)
-    ax.set(xlabel="layer $l$", ylabel="change to layer $l+1$\n(1 - CKA)")
-    ax.locator_params(axis="x", integer=True)
-    note = f"the bars add up to the step's energy: {terms.sum():.2f}"
-    ax.text(0.5, 0.85, note, transform=ax.transAxes, ha="center")
+    """A step's `gram_matrix` at five of its `layers`, each tied to its place among bars for the `terms`."""
+    figure, depth = new_figure(3.7), len(layers)
+    shown = np.unique(np.clip([1, 2, (depth + 1) // 2, depth - 1, depth], 1, depth))
+    grid = figure.add_gridspec(2, len(shown), height_ratios=[1, 1.35], hspace=0.12)
+    squares = [figure.add_subplot(grid[0, place]) for place in range(len(shown))]
+    ax = figure.add_subplot(grid[1, :])
+    for square, layer in zip(squares, shown, strict=True):
+        gram_matrix(layers[layer - 1], ax=square).set(title=f"layer {layer}", xlabel="")
+        tie = ConnectionPatch((0.5, 0), (layer, 1), square.transAxes, ax.get_xaxis_transform(), color=GREY)
+        figure.add_artist(tie)
+        ax.axvline(layer, color=GREY, linewidth=0.6)
+    squares[0].set_ylabel("tokens")
+    ax.bar(np.arange(1, depth) + 0.5, terms, color=GREEN)
+    ax.set(xlabel="layer", ylabel="change between\ntwo layers", xlim=(0.5, depth + 0.5), xticks=shown)
+    ax.grid(False)
+    note, blank = f"energy = sum of the bars = {terms.sum():.2f}", {"facecolor": "white", "linewidth": 0}
+    ax.text(0.5, 0.75, note, transform=ax.transAxes, ha="center", bbox=blank)
     return figure
 
 

@@ -13,14 +13,14 @@ from sare_utils.beyond.first_error import fit_steps, step_risks
 from sare_utils.locations import SOURCES
 from sare_utils.store.run import Run
 
+QUESTIONS = SOURCES / "data" / "gsm8k_questions.json"  # with their licence, and how they were chosen
 _OF_EACH_OUTCOME = 30
 
 
 @cache
 def questions() -> pd.DataFrame:
     """The `problem_id`, `question` and `gold` of each GSM8K problem that comes with the book."""
-    file = SOURCES / "data" / "gsm8k_questions.json"
-    return pd.DataFrame(json.loads(file.read_text(encoding="utf-8"))["questions"])
+    return pd.DataFrame(json.loads(QUESTIONS.read_text(encoding="utf-8"))["questions"])
 
 
 def with_questions(run: Run) -> pd.DataFrame:
