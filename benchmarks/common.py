@@ -51,8 +51,11 @@ def tokens_and_steps(lm, traces):
     return found
 
 
-def print_table(rows):
-    print(pd.DataFrame(rows).to_string(index=False, na_rep="", float_format="{:.2f}".format), flush=True)
+def print_table(rows, digits=2):
+    print(
+        pd.DataFrame(rows).to_string(index=False, na_rep="", float_format=f"{{:.{digits}f}}".format),
+        flush=True,
+    )
 
 
 def report(name, rows, facts, out):

@@ -8,6 +8,7 @@ SOURCES = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.
 RECORDED = SOURCES / "data" / "runs"
 RECORDED_STEPS = SOURCES / "data" / "labelled_steps"
 RECORDED_ROLES = SOURCES / "data" / "step_roles"
+DETECTORS = SOURCES / "data" / "detectors"
 
 
 def output_dir(out: str | Path | None = None) -> Path:

@@ -23,7 +23,9 @@ class Progress(tqdm):
 
     monitor_interval = 0
 
-    def __init__(self, label: str, traces: int, most_each: float = inf, prompt_tokens: int = 0) -> None:
+    def __init__(
+        self, label: str, traces: int, most_each: float = inf, prompt_tokens: int = 0, shown: bool = True
+    ) -> None:
         self.most_each, self.prompt_tokens = most_each, prompt_tokens
         self.tokens = self.prefilled = self.in_flight = 0
         self.began = self.pass_began = time.monotonic()
@@ -33,6 +35,7 @@ class Progress(tqdm):
         super().__init__(
             desc=label,
             total=traces,
+            disable=not shown,
             miniters=0,
             mininterval=0.5 if is_live else 15,  # a log gets a line for each update
             bar_format="{desc} {bar:16} {n}/{total} traces{postfix}",

@@ -1,35 +1,43 @@
-"""A fitted detector of wrong answers, and its file."""
+"""A fitted detector of wrong answers."""
 
-import json
+import logging
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from scipy.spatial.distance import cdist
+from sklearn.metrics import roc_auc_score
 
-from sare_utils.analysis.detection import Cases
-from sare_utils.analysis.ranking import FEW, require_both_classes
 from sare_utils.analysis.states import fit_states, spectra_of
-from sare_utils.beyond import first_error
+from sare_utils.beyond import choosing, detector_file, first_error, novelty, voting
+from sare_utils.beyond.checked import Checked, CheckedTraces, checked_traces, traces_to_check
+from sare_utils.beyond.evidence import question_keys
 from sare_utils.beyond.feature_groups import features_of
-from sare_utils.beyond.stacking import DESIGN, Linear, Stack, fit_runs
+from sare_utils.beyond.stacking import Stack, Training, fit_runs
+from sare_utils.beyond.training_prompts import Prompts, in_training_prompts, training_prompts
 from sare_utils.errors import SareError
 from sare_utils.inputs.problems import digest
 from sare_utils.store.comparing import UNKNOWN, Measured, as_run, as_runs
-from sare_utils.store.folder import write_json
+from sare_utils.store.run import Run
 
-FORMAT = 1
+if TYPE_CHECKING:
+    from sare_utils.model.language_model import LanguageModel
+
+log = logging.getLogger(__name__)
+_WORTH_A_BAR = 16  # traces
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Detector:
     """Gives a trace its chance of being wrong. `fit_detector` and `load_detector` make one.
 
-    Its methods take a `run`, stored or from `measure`, of the model and step mode that it was fitted for.
+    `check` takes text. The other methods take a `run`, stored or from `measure(..., tokens=True)`, of the
+    model and step mode that the detector was fitted for. No label is read.
     """
 
     model: str
@@ -38,29 +46,112 @@ class Detector:
     trained_on: dict[str, int]  # graded traces of each run
     centroids: np.ndarray  # (K, 64): the reasoning states' mean spectra, state 1 first
     stack: Stack
-    step_stack: Stack | None = None  # if the runs had labelled steps
+    step_stack: Stack | None = None  # if it learned from labelled steps
+    # A file of format 1 has none of the rest.
+    weights: str | None = None  # the model's checksum
+    prompts: Prompts = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)  # those that made the training prompts
+    limits: novelty.Limits | None = None
+    folds: dict[str, int] = field(default_factory=dict)  # by digest, the fold that held a question out
+    step_folds: dict[str, int] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        return f"Detector({digest(self._as_data())[:8]}, fitted on {sum(self.trained_on.values())} traces)"
+        return f"Detector({self._stamp}, fitted on {sum(self.trained_on.values())} traces)"
+
+    @cached_property
+    def _stamp(self) -> str:
+        return digest(self._as_data())[:8]
+
+    def check(
+        self,
+        lm: "LanguageModel",
+        question: str | Iterable[str],
+        response: str | Iterable[str],
+        *,
+        kind: str | None = None,
+    ) -> Checked | CheckedTraces:
+        """Judge a `response` to a bare `question`, with a loaded model. Nothing is written.
+
+        A list of responses gives a list. It takes a question for each, or one for all. `kind` is that of
+        the answers, where the detector was fitted on several.
+        """
+        from sare_utils.model.language_model import LanguageModel
+        from sare_utils.model.measurement import measure
+
+        if not isinstance(lm, LanguageModel):
+            raise SareError(f"check needs a loaded model first: lm = sare.load_model({self.model!r}).")
+        self.require_made_for(lm.name, lm.revision, self.steps)
+        traces = self.with_prompts(traces_to_check(question, response, kind))
+        measured = measure(
+            lm,
+            traces,
+            self.steps,
+            tokens=True,
+            chat_template_args=self.settings.get("chat_template_args"),
+            progress=len(traces) >= _WORTH_A_BAR,
+        )
+        checked = checked_traces(measured, self.assess(measured))
+        return checked[0] if isinstance(response, str) else checked
+
+    def with_prompts(self, traces: pd.DataFrame) -> pd.DataFrame:
+        """A table of `traces` that is ready to `measure`: each bare question is in the training prompt."""
+        return in_training_prompts(traces, self.prompts)
+
+    def assess(self, run: Measured) -> pd.DataFrame:
+        """A row for each trace: its `answer`, `p_wrong`, `why_unscored`, `suspect_step` and `step_risks`.
+
+        `p_wrong` also weighs the other answers to the trace's question, and `p_wrong_alone` does not.
+        `in_training` says that the question was, so the trace is scored by regressions that held it out.
+        """
+        self.require_made_for(*as_run(run).measured_by)
+        needs_final_answer = bool(self.limits and self.limits.needs_final_answer)
+        traces = choosing.with_answers(run.traces, self.prompts, needs_final_answer).set_index("id")
+        keys = pd.Series(question_keys(run.traces).to_numpy(), traces.index)
+        folds = keys.map(_folds_of(keys, self.folds))
+        features = features_of(run, dict.fromkeys([*self.stack.groups, novelty.HIDDEN_STATE]))
+        alone, why = pd.Series(np.nan, traces.index), traces["unmeasured"].replace("", "undefined energy")
+        if len(ids := features.ids):
+            detector_file.require_widths(self.stack, self.limits, features.groups)
+            alone.loc[ids] = self.stack.p_wrong(features.groups, folds.loc[ids].to_numpy())
+            states = features.groups[novelty.HIDDEN_STATE]
+            why.loc[ids] = self.limits.reasons(traces.loc[ids], states) if self.limits else ""
+        alone = alone.where(why == "")
+        found = traces.filter(choosing.COLUMNS).assign(
+            p_wrong=voting.with_agreement(traces, alone),
+            p_wrong_alone=alone,
+            why_unscored=why,
+            in_training=folds >= 0,
+        )
+        return found.join(self._of_steps(run, keys)[why == ""]).reset_index()
+
+    def _of_steps(self, run: Measured, keys: pd.Series) -> pd.DataFrame:
+        found = pd.DataFrame({"suspect_step": pd.NA, "step_risks": None}, keys.index)
+        if self.step_stack and not run.steps.empty:
+            steps = first_error.step_risks(self.step_stack, run, _folds_of(keys, self.step_folds))
+            found["suspect_step"] = first_error.suspect_steps(steps, steps["risk"].to_numpy())
+            found["step_risks"] = steps.sort_values("step").groupby("id")["risk"].agg(list)
+        return found.astype({"suspect_step": "Int64"})
 
     def p_wrong(self, run: Measured) -> pd.Series:
-        """Each trace's chance of being wrong, by id. NaN for one with no measured step. No label is read."""
-        self.require_made_for(*as_run(run).measured_by)
-        ids, groups = features_of(run, self.stack.groups)
-        chances = self.stack.p_wrong(groups) if len(ids) else np.empty(0)
-        return pd.Series(chances, ids, name="p_wrong").reindex(run.traces["id"])
+        """Each trace's chance of being wrong, by id. NaN for one that it declines: `assess` says why."""
+        return self.assess(run).set_index("id")["p_wrong"]
 
     def suspect_steps(self, run: Measured) -> pd.Series:
         """By id, the step (from 1) likeliest to be the first wrong one, if the trace has a wrong one."""
-        self.require_made_for(*as_run(run).measured_by)
         if self.step_stack is None:
             raise SareError(
                 "This detector learned no steps. Fit one on traces with steps and first_error_step."
             )
-        if run.steps.empty:
-            return pd.Series(dtype=int)
-        risk = first_error.step_risks(self.step_stack, run)["risk"]
-        return first_error.suspect_steps(run.steps, risk)
+        return self.assess(run).set_index("id")["suspect_step"].dropna().astype(int)
+
+    def step_risks(self, run: Measured) -> pd.DataFrame:
+        """The `id`, `step` and `risk` of each scored trace's steps. Empty if it learned no steps."""
+        risks = self.assess(run).set_index("id")["step_risks"].dropna().explode().astype(float)
+        return risks.rename("risk").reset_index().assign(step=risks.groupby("id").cumcount().to_numpy() + 1)
+
+    def best_answers(self, run: Measured) -> pd.DataFrame:
+        """A row for each question: the answer least likely to be wrong, beside the majority's."""
+        return choosing.best_answers(self.assess(run))
 
     def with_states(self, run: Measured) -> pd.DataFrame:
         """The run's measured steps, each with its `state` among those of the training traces."""
@@ -71,115 +162,151 @@ class Detector:
         return steps.assign(state=cdist(spectra_of(steps), self.centroids).argmin(axis=1) + 1)
 
     def require_made_for(self, model: str, revision: str | None, steps: str) -> None:
-        """A revision of None is one that is not known yet."""
-        made = {"model": self.model, "revision": self.revision, "step mode": self.steps}
-        for (what, own), given in zip(made.items(), (model, revision, steps), strict=True):
-            if given not in (own, None, UNKNOWN) and own != UNKNOWN:
+        """A revision of None is one that is not known yet. Under another name, the same weights will do."""
+        if not _matches(self.model, model) or not _matches(self.revision, revision):
+            from sare_utils.model.weights import weights_checksum
+
+            found = self.weights and weights_checksum(model, revision)
+            if not found or found != self.weights:
+                own, given = self.model, model
+                if own == given:
+                    own, given = f"{own} at revision {self.revision[:16]}", f"revision {str(revision)[:16]}"
+                cause = "Their weights differ" if found else "Their weights cannot be compared"
                 raise SareError(
-                    f"This detector was made for the {what} {own}, not {given}. "
-                    f"Score with that {what}, or make another detector with `sare fit`."
+                    f"This detector was made for the model {own}, not {given}. {cause}. "
+                    "Score with that model, or make another detector with `sare fit`."
                 )
+        if steps != self.steps:
+            raise SareError(
+                f"This detector was made for the step mode {self.steps}, not {steps}. "
+                "Score with that step mode, or make another detector with `sare fit`."
+            )
 
     def save(self, file: str | Path) -> None:
         """Write the detector to a `file`, as JSON. It replaces an earlier detector, and no other file."""
-        path = Path(file).expanduser()
-        if path.is_dir() or (path.exists() and path.stat().st_size and not _is_detector(path)):
-            raise SareError(f"{file} exists, and is not a detector. Choose another name.")
-        write_json(path, self._as_data())
+        detector_file.write(file, self._as_data())
 
     def _as_data(self) -> dict[str, Any]:
-        return {
-            "detector_format": FORMAT,
-            **{name: getattr(self, name) for name in ("model", "revision", "steps", "trained_on")},
-            "centroids": self.centroids.tolist(),
-            **_stack_as_data(self.stack),
-            **({"first_error": _stack_as_data(self.step_stack)} if self.step_stack else {}),
-        }
+        return detector_file.as_data({each.name: getattr(self, each.name) for each in fields(self)})
 
 
-def _stack_as_data(stack: Stack) -> dict[str, Any]:
-    experts = {
-        name: {
-            field: np.asarray(value).tolist()
-            for field, value in expert._asdict().items()
-            if "fold" not in field
-        }
-        for name, expert in stack.experts.items()
-    }
-    weights = dict(zip(experts, stack.weights.tolist(), strict=True))
-    return {"calibration": {"weights": weights, "intercept": stack.intercept}, "experts": experts}
+def _matches(own: str, given: str | None) -> bool:
+    return given in (own, None, UNKNOWN) or own == UNKNOWN
 
 
-def _is_detector(path: Path) -> bool:
-    with path.open("rb") as file:
-        return b'"detector_format"' in file.read(100)
+def _by_digest(folds: Mapping[str, int]) -> dict[str, int]:
+    """A question's key is its text, which a detector's file must not hold."""
+    return {_key_digest(key): int(fold) for key, fold in folds.items()}
 
 
-def fit_detector(runs: Measured | Sequence[Measured], k: int = 7) -> Detector:
+def _folds_of(keys: Iterable[str], by_digest: Mapping[str, int]) -> dict[str, int]:
+    """Each question's fold, or -1 for one that was not in training."""
+    return {key: by_digest.get(_key_digest(key), -1) for key in keys}
+
+
+def _key_digest(key: str) -> str:
+    return digest(key)[:12]
+
+
+def load_detector(file: "str | Path | LanguageModel") -> Detector:
+    """The detector in a `file` from `sare fit` or `Detector.save`, or the ready-made one of a model."""
+    detector = Detector(
+        **detector_file.read(getattr(file, "name", "") if hasattr(file, "revision") else file)
+    )
+    if detector.limits is None:
+        log.warning("%s is of format 1, so it declines no trace and knows no prompt. Fit it again.", file)
+    return detector
+
+
+def fit_detector(
+    runs: Measured | Sequence[Measured], k: int = 7, *, labelled: Measured | Sequence[Measured] = ()
+) -> Detector:
     """Fit a detector on the graded traces of one or more `runs` of one model.
 
-    `k` is the number of reasoning states that `with_states` gives. The chances do not use them.
+    It learns to find the first wrong step from any labelled steps of theirs, and from the `labelled` runs,
+    which teach it nothing else. `k` is the number of reasoning states that `with_states` gives. The chances
+    do not use them.
     """
-    runs = as_runs(runs)
-    made = {run.measured_by for run in runs}
-    if len(made) != 1:
-        found = "; ".join(
-            f"{model} at {revision[:8]}, steps {steps}" for model, revision, steps in sorted(made)
-        )
-        raise SareError(f"A detector is for one model and one step mode. These runs have: {found or 'none'}.")
-    graded = [(run, cases) for run in runs if len((cases := Cases(run.traces, run.steps)).traces)]
-    wrong = np.concatenate([np.empty(0, bool), *(cases.wrong for _, cases in graded)])
+    from sare_utils.model.weights import weights_checksum
+
+    runs, labelled = as_runs(runs), as_runs(labelled)
+    model, revision, step_mode = _made_by([*runs, *labelled])
     try:
-        require_both_classes(wrong, FEW)
+        training = fit_runs(runs)
     except SareError as reason:
-        raise type(reason)(f"Cannot fit a detector: {reason}.") from reason
-    steps = pd.concat([cases.steps for _, cases in graded])
-    states = fit_states(spectra_of(steps), steps["step"].to_numpy(int), k)
-    of_steps = first_error.fit_steps(runs)
-    trained_on: Counter[str] = Counter()
-    for run, cases in graded:
-        trained_on[run.path.name] += len(cases.wrong)
-    model, revision, step_mode = made.pop()
-    return Detector(
+        raise type(reason)(f"Cannot fit a detector: {str(reason).rstrip('.')}.") from reason
+    of_steps = first_error.fit_steps([*runs, *labelled])
+    if labelled and of_steps is None:
+        raise SareError("The labelled runs need `steps` and `first_error_step`, in 20 flawed traces or more.")
+    traces = training.traces
+    used = {at: runs[at] for at in traces["run"].unique()}
+    trained_on = Counter(runs[at].path.name for at in traces["run"])
+    prompts = training_prompts(traces, {run.manifest.get("chat_digest") for run in used.values()})
+    if (weights := weights_checksum(model, revision)) is None and model != UNKNOWN:
+        log.warning("The weights of %s have moved or changed, so the detector knows it by name alone.", model)
+    log.info("On held-out questions, its AUROC is %.2f.", roc_auc_score(traces["wrong"], traces["p_wrong"]))
+    fitted = Detector(
         model=model,
         revision=revision,
         steps=step_mode,
         trained_on=dict(trained_on),
-        centroids=states.clusterer.cluster_centers_[states.order].astype(float),
-        stack=fit_runs(runs).stack,
+        centroids=_centroids(runs, training, k),
+        stack=training.stack,
         step_stack=of_steps.stack if of_steps else None,
+        weights=weights,
+        prompts=prompts,
+        settings=_shared_settings(used.values()),
+        limits=_limits(runs, training, prompts),
+        folds=_by_digest(dict(zip(question_keys(traces), traces["fold"], strict=True))),
+        step_folds=_by_digest(of_steps.folds if of_steps else {}),
+    )
+    # Its file rounds the numbers, and a saved detector must give the very same chances.
+    return Detector(**detector_file.from_data(fitted._as_data()))
+
+
+def _made_by(runs: Sequence[Run]) -> tuple[str, str, str]:
+    made = {run.measured_by for run in runs}
+    if len(made) != 1:
+        found = "; ".join(
+            f"{model} at {revision[:16]}, steps {steps}" for model, revision, steps in sorted(made)
+        )
+        raise SareError(f"A detector is for one model and one step mode. These runs have: {found or 'none'}.")
+    for run in runs:
+        if not run.has_pooled:
+            raise SareError(_about_shared_copy(run))
+    return made.pop()
+
+
+def _about_shared_copy(run: Run) -> str:
+    advice = f"{run.path} is a shared copy, which lacks the hidden states that a detector learns from."
+    if run.model in detector_file.ready_made():
+        advice += f" This model has a ready-made detector: pass --detector {run.model}."
+    return (
+        f"{advice} To fit your own, copy the folder into output/runs/{run.path.parent.name}/, and run "
+        f"`sare run --model {run.model} --dataset {run.dataset} --no-book` with the run's settings. That "
+        "reads its traces again, and generates nothing. Then fit on that folder."
     )
 
 
-def load_detector(file: str | Path) -> Detector:
-    """The detector in a `file` that `sare fit` or `Detector.save` wrote."""
-    try:
-        data = json.loads(Path(file).expanduser().read_text(encoding="utf-8"))
-        version = data["detector_format"]
-        if version == FORMAT:
-            return _from_data(data)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise SareError(f"{file} is not a detector from `sare fit`, or is damaged ({error!r}).") from error
-    raise SareError(f"{file} has format {version}, and this version reads {FORMAT}. Upgrade sare-utils.")
+def _training_ids(training: Training) -> Iterable[tuple[int, pd.Series]]:
+    return training.traces.groupby("run")["id"]
 
 
-def _from_data(data: dict[str, Any]) -> Detector:
-    made = data["model"], data["revision"], data["steps"], dict(data["trained_on"])
-    of_steps = _stack_from_data(data["first_error"], first_error.DESIGN) if "first_error" in data else None
-    return Detector(*made, _numbers(data["centroids"]), _stack_from_data(data, DESIGN), of_steps)
+def _centroids(runs: Sequence[Run], training: Training, k: int) -> np.ndarray:
+    parts = [runs[at].steps[runs[at].steps["id"].isin(ids)] for at, ids in _training_ids(training)]
+    steps = pd.concat(parts).dropna(subset="energy")
+    states = fit_states(spectra_of(steps), steps["step"].to_numpy(int), k)
+    return states.clusterer.cluster_centers_[states.order].astype(float)
 
 
-def _stack_from_data(data: dict[str, Any], design: Sequence[str]) -> Stack:
-    def linear(fields: dict[str, Any]) -> Linear:
-        mean, scale, weights = _numbers([fields["mean"], fields["scale"], fields["weights"]])
-        return Linear(mean, scale, weights, float(_numbers(fields["intercept"])))
-
-    experts = {name: linear(fields) for name, fields in data["experts"].items()}
-    if set(experts) != set(design):
-        raise ValueError(f"its experts are {', '.join(experts)}")
-    weights = _numbers([data["calibration"]["weights"][name] for name in experts])
-    return Stack(experts, weights, float(_numbers(data["calibration"]["intercept"])))
+def _limits(runs: Sequence[Run], training: Training, prompts: Prompts) -> novelty.Limits:
+    name = novelty.HIDDEN_STATE
+    states = [features_of(runs[at], [name]).of(ids).groups[name] for at, ids in _training_ids(training)]
+    return novelty.fit_limits(choosing.with_answers(training.traces, prompts), np.vstack(states))
 
 
-def _numbers(value: Any) -> np.ndarray:
-    return np.asarray_chkfinite(value, float)
+def _shared_settings(runs: Iterable[Run]) -> dict[str, Any]:
+    """The settings that decide a prompt, where the `runs` agree on them."""
+    first, *others = (run.manifest["generation"] for run in runs)
+    names = [name for name in ("prompt", "chat_template_args") if first.get(name) is not None]
+    return {name: first[name] for name in names if all(each.get(name) == first[name] for each in others)}

@@ -13,6 +13,8 @@ from sare_utils.analysis.options import PARAMETERS, Analysis
 from sare_utils.errors import SareError
 from sare_utils.settings import DEFAULT_MODEL, PAPER_DATASETS, SCORING, Settings
 
+_DETECTOR = "from `sare fit`, or a model that has a ready-made one"
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
@@ -47,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     run = command("run", "generate and measure traces, then build the book from them")
     _add_cells(run)
     run.add_argument("--share", metavar="DIR", help="also copy the runs here, without the benchmarks' text")
+    run.add_argument("--detector", metavar="FILE|ID", help=f"{_DETECTOR}; picks each question's best answer")
     _add_settings(run, Settings)
 
     score = command("score", "measure traces that you have, then build the book from them")
@@ -54,13 +57,16 @@ def _parser() -> argparse.ArgumentParser:
     score.add_argument("--model", required=True, metavar="ID", help="Hub id or folder")
     score.add_argument("--requests", metavar="FILE", help="a batch job's input file")
     score.add_argument("--golds", metavar="FILE", help="a table of golds or verdicts, joined on custom_id")
-    score.add_argument("--detector", metavar="FILE", help="from `sare fit`; gives each trace a p_wrong")
+    score.add_argument("--detector", metavar="FILE|ID", help=f"{_DETECTOR}; gives each trace a p_wrong")
     score.add_argument("--share", metavar="DIR", help="also copy its labelled steps here, as numbers alone")
     _add_settings(score, Settings, SCORING)
 
     fit = command("fit", "fit a detector of wrong answers on stored runs, and save it")
     fit.add_argument("folders", nargs="+", metavar="RUN_DIR", help="runs of one model, with graded traces")
     fit.add_argument("--out", required=True, metavar="FILE", help="the detector, as JSON")
+    fit.add_argument(
+        "--labelled", action="append", metavar="RUN_DIR", help="a run that teaches only the first wrong step"
+    )
 
     again = command("resample", "test whether writing a run's traces again from some step mends them")
     again.add_argument("run", metavar="RUN_DIR", help="a run from `sare run`")

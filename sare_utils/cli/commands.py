@@ -11,7 +11,7 @@ from sare_utils.beyond.strategies import outcomes
 from sare_utils.book.building import Build, build
 from sare_utils.book.notebooks import copy_out
 from sare_utils.cli.listing import describe_runs
-from sare_utils.cli.scores import write_scores
+from sare_utils.cli.scores import report_detector, report_scores
 from sare_utils.errors import SareError
 from sare_utils.inputs import hub
 from sare_utils.inputs.problems import read_dataset
@@ -24,9 +24,14 @@ from sare_utils.store.run import Run, load_run, load_runs
 def run(options: Namespace) -> None:
     (how, out), training = _prepare(options), _training(options)
     models, datasets = _cells(options)
-    asked = {"model": models, "datasets": datasets} | _given(options, Settings)
+    settings, detector = _given(options, Settings), _detector(options)
+    if detector:
+        settings = ensure.settings_for(detector, models, settings)
+    asked = {"model": models, "datasets": datasets} | settings
     runs = selection.compute(asked, out)
     selection.remember(asked, runs, out)
+    for each in runs if detector else []:
+        report_detector(each, detector.assess(each), out / "tables")
     if options.share:
         from sare_utils.runs.sharing import share
 
@@ -37,11 +42,16 @@ def run(options: Namespace) -> None:
 def score(options: Namespace) -> None:
     (how, out), settings = _prepare(options), _given(options, Settings)
     training = _training(options)
-    files = {"requests": options.requests, "golds": options.golds, "detector": options.detector}
+    detector = _detector(options)
+    files = {"requests": options.requests, "golds": options.golds, "detector": detector}
     scored = ensure.score(options.file, options.model, out, **files, **settings)
     asked = {"model": options.model, "trace_file": options.file, "request_file": options.requests}
     selection.remember(asked | {"gold_file": options.golds} | settings, [scored], out)
-    print(f"A row for each trace is in {write_scores(scored, out / 'tables' / 'scores')}")
+    whole = load_run(scored.path)  # however few were asked for this time
+    if detector:
+        report_detector(whole, detector.assess(whole), out / "tables")
+    else:
+        report_scores(whole, out / "tables")
     if options.share:
         from sare_utils.runs.sharing import share_labelled_steps
 
@@ -52,7 +62,9 @@ def score(options: Namespace) -> None:
 def fit(options: Namespace) -> None:
     from sare_utils.beyond.detector import fit_detector
 
-    detector = fit_detector(load_runs(options.folders))
+    labelled = load_runs(options.labelled or [])
+    runs = [run for run in load_runs(options.folders) if run.path not in {each.path for each in labelled}]
+    detector = fit_detector(runs, labelled=labelled)
     detector.save(options.out)
     print(f"Saved {detector} as {options.out}")
 
@@ -86,6 +98,14 @@ def download(options: Namespace) -> None:
         print(f"{dataset}: {len(read_dataset(dataset, Settings())[1])} problems")
     for model in models:
         print(f"{model}: {hub.fetch_model(hub.model_name(model))[0]}")
+
+
+def _detector(options: Namespace) -> Any:
+    if options.detector is None:
+        return None
+    from sare_utils.beyond.detector import load_detector
+
+    return load_detector(options.detector)
 
 
 def _cells(options: Namespace) -> tuple[list[str], list[str]]:

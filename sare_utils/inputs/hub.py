@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from threading import Thread
 from typing import TypeVar
@@ -55,6 +56,20 @@ def folder_revision(name: str) -> str | None:
 def _file_stamps(folder: Path) -> list[object]:
     files = sorted(file for pattern in _MODEL_FILES for file in folder.glob(pattern))
     return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+
+
+def files_at(name: str, revision: str | None) -> Path | None:
+    """The folder that holds a model at that `revision`, if it is here. Nothing is fetched."""
+    if Path(name).is_absolute():
+        return Path(name) if revision and folder_revision(name) == revision else None
+    with suppress(SareError):
+        return _cached_folder(name, revision)
+    return None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """But for the same weights again, for another library."""
+    return sorted(file for file in folder.glob("*.safetensors") if not file.name.startswith("consolidated"))
 
 
 def adapter_base(folder: Path) -> tuple[str, str | None] | None:

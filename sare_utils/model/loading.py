@@ -16,6 +16,7 @@ from sare_utils.inputs import hub
 from sare_utils.inputs.problems import digest
 from sare_utils.model import adapters, hardware
 from sare_utils.model.language_model import LanguageModel, copy_sharing_weights
+from sare_utils.model.weights import revision_suffix
 from sare_utils.settings import dtype_name
 
 _PLAIN_TEXT = "the sum of 2 and 3\nis 5"
@@ -137,9 +138,7 @@ def _spreading(weight_bytes: int, place: torch.device, device: str | None) -> di
 def _weight_bytes(folder: Path, dtype: torch.dtype | None = None) -> int:
     """As stored, or once loaded as `dtype`. Only the files' headers are read."""
     total = 0
-    for file in folder.glob("*.safetensors"):
-        if file.name.startswith("consolidated"):  # the same weights again, for another library
-            continue
+    for file in hub.weight_files(folder):
         total += file.stat().st_size
         try:
             with safe_open(file, "pt") as weights:
@@ -192,4 +191,5 @@ def _fingerprint(model: Any) -> str:
         for each in weights
     ]
     sums = [int(each.sum()) for each in words]
-    return hub.IN_MEMORY + digest([model.config.to_json_string(), sums, *adapters.adapter_state(model)])
+    exact = digest([model.config.to_json_string(), sums, *adapters.adapter_state(model)])
+    return hub.IN_MEMORY + exact + revision_suffix(model)

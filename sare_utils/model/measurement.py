@@ -18,7 +18,7 @@ from sare_utils.model.language_model import LanguageModel
 from sare_utils.model.meter import Meter, Rows, Split, token_table
 from sare_utils.progress import Progress, report_gaps
 from sare_utils.settings import MeasureSettings, template_arguments
-from sare_utils.text.response import opens_thinking, read_response
+from sare_utils.text.response import read_response, without_repeated_opener
 from sare_utils.text.steps import Alignment, Span, align, token_ends
 
 BLOCK = 1024
@@ -47,6 +47,7 @@ def measure(
     tokens: bool = False,
     chat_template_args: dict[str, Any] | None = None,
     batch_size: int | None = None,
+    progress: bool = True,
 ) -> Measurement:
     """Energy, depth profile, spectrum and confidence for every step of every trace.
 
@@ -56,6 +57,7 @@ def measure(
     `steps` is the step mode. `energies` names further columns, each a function from one step's hidden
     states, a float32 tensor of (layers, tokens, width), to a number. `tokens` asks for the per-token table.
     `chat_template_args` go to the chat template, and `batch_size` is the most traces at once.
+    `progress` shows a bar.
     """
     settings = MeasureSettings(steps=steps, chat_template_args=chat_template_args, batch_size=batch_size)
     functions = checked_functions(energies)
@@ -82,7 +84,8 @@ def measure(
     inputs = traces.filter(["id", "response", "prompt", "messages", "question", "token_ids", "steps"])
     if "unmeasured" in traces:  # the mark of a failed request; any other reason is found afresh
         inputs["failed"] = traces["unmeasured"] == FAILED
-    read_traces(lm, inputs.to_dict("records"), settings, meter, lambda: collect() if meter.is_full else None)
+    rows = inputs.to_dict("records")
+    read_traces(lm, rows, settings, meter, lambda: collect() if meter.is_full else None, progress)
     collect()
     order = {trace_id: place for place, trace_id in enumerate(traces["id"])}
     for table in found:
@@ -90,7 +93,7 @@ def measure(
     report_gaps(found.traces)
     added = pd.DataFrame(found.traces, index=traces.index).drop(columns=[*inputs.columns, "prompt"])
     if "question_tokens" not in traces:  # a detector weighs it
-        asked = zip(inputs.to_dict("records"), found.traces, strict=True)
+        asked = zip(rows, found.traces, strict=True)
         added["question_tokens"] = [len(lm.encode(_question(given, row["prompt"]))) for given, row in asked]
     return Measurement(
         traces.assign(**{name: column.to_numpy() for name, column in added.items()}),
@@ -112,12 +115,13 @@ def read_traces(
     settings: MeasureSettings,
     meter: Meter,
     on_trace: Callable[[], None],
+    show_progress: bool = True,
 ) -> None:
     """Feed every trace to the meter, by teacher forcing, and give each its exact `prompt`."""
     if not traces:
         return
     engine.engine_name(lm)  # its self-check may speak, and should do so above the bar
-    with Progress("Measuring", len(traces)) as progress:
+    with Progress("Measuring", len(traces), shown=show_progress) as progress:
 
         def on_read(tokens: int) -> None:
             on_trace()
@@ -208,10 +212,7 @@ def exact_prompt(lm: LanguageModel, trace: Row, settings: MeasureSettings) -> st
         messages = messages[:-1]
     thinking = read_response(response).thinking
     arguments = template_arguments(lm.thinking, bool(thinking), settings.chat_template_args)
-    prompt = lm.chat_prompt(messages, arguments)
-    # Some templates open the thinking themselves, and the response may repeat the tag.
-    opener = response[: thinking[0].start].strip() if thinking else ""
-    return prompt.rstrip().removesuffix(opener) if opener and opens_thinking(prompt) else prompt
+    return without_repeated_opener(lm.chat_prompt(messages, arguments), response)
 
 
 def transcript_of(lm: LanguageModel, index: int, trace: Row) -> Transcript:

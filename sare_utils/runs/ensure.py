@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sare_utils.inputs import hub
 from sare_utils.inputs.problems import in_seeded_order, problems_digest, read_dataset
 from sare_utils.inputs.sources import Source, is_named
 from sare_utils.inputs.traces import load_traces, traces_digest, traces_name
@@ -17,6 +18,7 @@ from sare_utils.settings import (
     BUILTIN_N,
     DEFAULT_DATASET,
     DEFAULT_MODEL,
+    NO_THINKING,
     PAPER_N,
     SCORING,
     Settings,
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from sare_utils.beyond.detector import Detector
 
 log = logging.getLogger(__name__)
+_OF_STEPS = ["suspect_step", "step_risks"]
 
 
 def ensure_run(
@@ -68,7 +71,8 @@ def score(
 ) -> Run:
     """Measure the traces in a file with a model, and store them as a run.
 
-    `file`, `requests` and `golds` are as for `load_traces`. A `detector`, or its file, gives a `p_wrong`.
+    `file`, `requests` and `golds` are as for `load_traces`. A `detector`, its file or its model's name puts
+    bare questions into its training prompt, and gives each trace a `p_wrong` or a `why_unscored`.
     `settings` are those of `Settings` that do not concern generating.
     """
     chosen = checked_settings(settings, SCORING)
@@ -78,8 +82,10 @@ def score(
 
         detector = load_detector(detector)
     if detector:
-        detector.require_made_for(reader.name, reader.revision, chosen.steps)
+        chosen = checked_settings(settings_for(detector, [model], settings, SCORING), SCORING)
     traces = load_traces(file, requests, chosen.columns, chosen.kind, golds)
+    if detector:
+        traces = detector.with_prompts(traces)
     source = {"dataset": traces_name(file, traces), "traces_digest": traces_digest(traces)}
     sample = Sample(in_seeded_order(traces, chosen.seed).iloc[: chosen.n], source, file=_full_path(file))
     (run,) = ensure_all([reader], [sample], output_dir(out), chosen)
@@ -89,6 +95,24 @@ def score(
         _store_p_wrong(run.path, detector)
         run = load_run(run.path, len(run.traces))
     return run
+
+
+def settings_for(
+    detector: "Detector", models: Sequence[Model], given: dict[str, Any], allowed: Sequence[str] = ()
+) -> dict[str, Any]:
+    """The `given` settings, over those that the `detector` was trained with. It must suit the `models`."""
+    trained = detector.settings | {
+        "steps": detector.steps,
+        "think": detector.settings.get("prompt") == "thinking",
+    }
+    settings = {name: value for name, value in trained.items() if name in allowed or not allowed} | given
+    steps = checked_settings(settings).suited_to(NO_THINKING).steps
+    for source in map(ModelSource, models):
+        # Another name may hold the same weights, and only its files can tell.
+        must_compare = source.revision is None and source.name != detector.model and detector.weights
+        revision = hub.fetch_model(source.name)[1] if must_compare else source.revision
+        detector.require_made_for(source.name, revision, steps)
+    return settings
 
 
 def _full_path(source: object) -> str:
@@ -102,10 +126,12 @@ def _store_p_wrong(path: Path, detector: "Detector") -> None:
     with (folder := RunFolder(path)).writing():
         run = load_run(path)
         traces = folder.table("traces").to_pandas()
-        found = {"p_wrong": traces["id"].map(detector.p_wrong(run))}
-        if detector.step_stack:
-            found["suspect_step"] = traces["id"].map(detector.suspect_steps(run)).astype("Int64")
-        folder.put("traces", traces.drop(columns="suspect_step", errors="ignore").assign(**found))
+        found = detector.assess(run).set_index("id").loc[traces["id"]].reset_index()
+        names = ["p_wrong", "p_wrong_alone", "why_unscored", *(_OF_STEPS if detector.step_stack else [])]
+        traces = traces.drop(columns=_OF_STEPS, errors="ignore").assign(**dict(found[names].items()))
+        folder.put(
+            "traces", traces.assign(answer=traces["answer"].mask(traces["answer"] == "", found["answer"]))
+        )
         write_json(path / "manifest.json", run.manifest | {"detector": repr(detector)})
 
 

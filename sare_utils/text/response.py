@@ -101,6 +101,13 @@ def opens_thinking(prompt: str) -> bool:
     return _style_left_open(prompt) is not None
 
 
+def without_repeated_opener(prompt: str, response: str) -> str:
+    """Some chat templates open the thinking themselves, and the `response` may repeat the tag."""
+    thinking = read_response(response).thinking
+    opener = response[: thinking[0].start].strip() if thinking else ""
+    return prompt.rstrip().removesuffix(opener) if opener and opens_thinking(prompt) else prompt
+
+
 def with_thinking(thinking: str | None, response: str) -> str:
     """The text as a model writes it, before a server takes its `thinking` out of the `response`."""
     if not thinking or not thinking.strip() or read_response(response).thinking:

@@ -1,0 +1,73 @@
+"""Is a trace like those that a detector was trained on? Every limit comes from the training traces alone."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn.decomposition import PCA
+from sklearn.preprocessing import StandardScaler
+
+from sare_utils.beyond.feature_groups import MEAN_STATES
+
+HIDDEN_STATE = MEAN_STATES[0]
+FAR = "its hidden states are unlike the training traces'"
+UNLIKELY = "the model finds its text far less likely than the training traces'"
+NO_ANSWER = 'it has no "The final answer is", as the training traces do'
+_COMPONENTS = 16
+# The share of new traces, of the training kind, that each limit is set to decline.
+_FAR_SHARE, _UNLIKELY_SHARE = 0.01, 0.005
+
+
+class Subspace(NamedTuple):
+    """The principal components of some standardised hidden states."""
+
+    mean: np.ndarray
+    scale: np.ndarray
+    components: np.ndarray  # (components, d)
+
+    def distance(self, states: np.ndarray) -> np.ndarray:
+        """The root mean square of what the components leave unexplained."""
+        scaled = (states - self.mean) / self.scale
+        return np.sqrt(((scaled - scaled @ self.components.T @ self.components) ** 2).mean(1))
+
+
+class Limits(NamedTuple):
+    subspace: Subspace
+    most_distance: float
+    least_mean_logprob: float
+    needs_final_answer: bool
+
+    def reasons(self, traces: pd.DataFrame, states: np.ndarray) -> list[str]:
+        """For each of the `traces`, every way in which it is unlike the training ones. Empty if in none."""
+        passed = {
+            NO_ANSWER: traces["has_final_answer"].to_numpy(bool) | (not self.needs_final_answer),
+            FAR: self.subspace.distance(states) <= self.most_distance,
+            UNLIKELY: traces["mean_logprob"].to_numpy(float) >= self.least_mean_logprob,
+        }
+        return ["; ".join(why for why, ok in passed.items() if not ok[row]) for row in range(len(traces))]
+
+
+def fit_limits(traces: pd.DataFrame, states: np.ndarray) -> Limits:
+    """From the training `traces`, each with its `fold`, and their mean hidden `states`."""
+    # A training trace lies nearer to the components than a new one would, so each is measured held out.
+    distances, folds = np.empty(len(states)), traces["fold"].to_numpy()
+    for fold in np.unique(folds):
+        distances[folds == fold] = _fit_subspace(states[folds != fold]).distance(states[folds == fold])
+    return Limits(
+        subspace=_fit_subspace(states),
+        most_distance=_upper_limit(distances, _FAR_SHARE),
+        least_mean_logprob=-_upper_limit(-traces["mean_logprob"].to_numpy(float), _UNLIKELY_SHARE),
+        needs_final_answer=bool(traces["has_final_answer"].all()),
+    )
+
+
+def _fit_subspace(states: np.ndarray) -> Subspace:
+    scaler = StandardScaler().fit(states)
+    count = max(1, min(_COMPONENTS, len(states) // 4, states.shape[1] // 4))
+    pca = PCA(count, svd_solver="randomized", random_state=0).fit(scaler.transform(states))
+    return Subspace(scaler.mean_, scaler.scale_, pca.components_)
+
+
+def _upper_limit(values: np.ndarray, share: float) -> float:
+    """What a new value passes with about that chance, as in conformal prediction."""
+    return float(np.quantile(values, 1 - share, method="weibull"))
