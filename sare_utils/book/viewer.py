@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import cached_property
 from html import escape
 from importlib.resources import files
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -20,6 +21,9 @@ from sare_utils.runs.showcase import with_questions
 from sare_utils.store.comparing import Measured, as_run
 from sare_utils.store.run import Run
 
+if TYPE_CHECKING:
+    from sare_utils.beyond.detector import Detector
+
 STYLE = f"<style>{files(__package__).joinpath('viewer.css').read_text(encoding='utf-8')}</style>"
 # Fixed scales, so that a shade or a bar means the same in every trace.
 _FULL_SHARE = 3  # times an even share of the step's energy
@@ -33,11 +37,12 @@ def view(
     k: int | None = None,
     *,
     analysis: Analysis | None = None,
+    detector: "Detector | None" = None,
 ) -> HTML:
     """The trace `trace_id` of a `run`, by default its first, for Jupyter to show. `.data` is the HTML.
 
     `analysis` chooses the energy and the reasoning states, and `k` replaces its number of states.
-    Steps show the risks that are stored with the run.
+    Steps show the risks that are stored with the run, or those that a `detector` gives them.
     """
     run, analysis = as_run(run), (analysis or Analysis()).using(K=k)
     chosen = run.traces if trace_id is None else run.traces[run.traces["id"].astype(str) == str(trace_id)]
@@ -47,7 +52,8 @@ def view(
     with suppress(CannotCompute):
         states = find_states(steps.dropna(subset="energy"), analysis.K, analysis.clusterer)["state"]
         steps = steps.assign(state=states)
-    return HTML(STYLE + Viewer(run, steps, analysis).html(chosen["id"].iloc[0]))
+    risks = detector.step_risks(run) if detector else None
+    return HTML(STYLE + Viewer(run, steps, analysis, risks).html(chosen["id"].iloc[0]))
 
 
 class Viewer:

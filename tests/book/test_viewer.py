@@ -66,6 +66,13 @@ def test_the_suspect_is_the_likeliest_first_error_by_the_risks_shown(labelled):
     assert "risk" not in text_of(sare.view(labelled).data).lower()
 
 
+def test_a_detector_gives_the_viewer_its_risks(labelled):
+    detector = sare.fit_detector(labelled)
+    risks = detector.step_risks(labelled).query("id == @labelled.traces['id'][1]")["risk"]
+    shown = sare.view(labelled, labelled.traces["id"][1], detector=detector).data
+    assert re.findall(r"risk (\d+%)", shown) == [f"{risk:.0%}" for risk in risks] and len(risks) == 4
+
+
 def test_a_shared_copy_gains_unseen_risks_and_never_a_question(labelled, tmp_path):
     generation = labelled.manifest["generation"] | {"dataset": "gsm8k"}
     run = replace(labelled, dataset="gsm8k", manifest=labelled.manifest | {"generation": generation})
