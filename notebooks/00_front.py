@@ -25,8 +25,8 @@ import sare_utils as sare
 from sare_utils.analysis import paper_tables
 from sare_utils.analysis.bootstrap import Estimate
 from sare_utils.analysis.claims import claims
+from sare_utils.analysis.judging import AGAINST, SUPPORTED, UNTESTABLE
 from sare_utils.analysis.ranking import FEW, has_few
-from sare_utils.analysis.verdicts import AGAINST, ALL_MODELS, SUPPORTED, UNTESTABLE
 from sare_utils.book import plots
 from sare_utils.book.reports import chapter_reports, reported_verdicts
 from sare_utils.book.sentences import in_words
@@ -76,8 +76,7 @@ page.figure(
 reports = chapter_reports(choices)
 verdicts = reported_verdicts(choices, reports)
 by_claim = {claims()[key]: rows for key, rows in verdicts.groupby("key", sort=False)}
-# A claim's last row is for all its models, or for its only one.
-overall = {claim: rows.iloc[-1] for claim, rows in by_claim.items()}
+overall = {claim: rows.iloc[0] for claim, rows in by_claim.items()}
 
 
 def estimate(row, value="value", low="low", high="high"):
@@ -122,7 +121,7 @@ if (verdicts["chapter"] == "").any():
 
 apart = {}
 for claim, rows in by_claim.items():
-    words = rows[rows["model"] != ALL_MODELS].set_index("model")["verdict"]
+    words = rows.set_index("model")["verdict"]
     apart[claim.title] = words
     if {SUPPORTED, AGAINST} <= set(words):
         split = in_words(f"*{word.lower()}* for {name}" for name, word in words.items())
@@ -167,30 +166,20 @@ page.say(
 # that passes only the first test is *partly supported*.
 
 # %% tags=["hide-input"]
-lines, saved = [], {}
+lines = []
 for claim, row in overall.items():
     line = f"- **{claim.title}.** We measure {claim.statistic}. It must {claim.rule}."
     ours, control = f"it needs {claim.needs}", "none"
     if row["verdict"] != UNTESTABLE:
-        ours, control = (
-            estimate(row),
-            estimate(row, "control", "control_low", "control_high"),
-        )
-        if np.isfinite(row["beyond_length"]):
-            net = estimate(
-                row, "beyond_length", "beyond_length_low", "beyond_length_high"
-            )
-            line += f" With length taken out it is {net}."
+        ours, control = estimate(row), row["control"]
         line += f" It rests on {row['runs']} of {len(choices.runs)} runs."
     lines.append(line)
-    saved[claim.title] = {
-        "paper": claim.printed,
-        "ours": ours,
-        "control": control,
-        "verdict": row["verdict"],
-    }
 page.say("\n".join(lines))
-page.save("verdicts", saved, "The verdict on each of the paper's claims.")
+page.save(
+    "verdicts",
+    verdicts.set_index(["model", "claim"]),
+    "The verdict on each of the paper's claims.",
+)
 
 few = [
     run.label
@@ -202,5 +191,5 @@ if few:
         f"With under {FEW} right or {FEW} wrong answers, these are left out "
         f"wherever answers matter: {in_words(few)}."
     )
-if (verdicts["model"] == ALL_MODELS).any():
+if verdicts["model"].nunique() > 1:
     page.table("verdicts_by_model", apart, "The same rules, for each model alone.")

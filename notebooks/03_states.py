@@ -10,12 +10,11 @@
 # ---
 
 # %% [markdown]
-# # What are the states?
+# # What are the reasoning states, and are they roles?
 #
-# The paper sorts steps into a few *reasoning states*, meant as kinds of reasoning such as setting up or checking, and follows each trace
-# through them (its 3.2, 3.3 and A.1). This chapter builds the states, and asks what they track.
-#
-# In the code, `choices` holds the runs and the method, and `page.each` applies a function to every run. [Edit the method](notebooks.md#change-the-method), and the results follow.
+# The paper sorts steps into a few clusters, which it calls [reasoning states](glossary.md#reasoning-state) (its 3.2, 3.3 and A.1). It reads
+# each as a *semantic role*, such as setting up a problem, recalling a fact or checking an answer. This chapter builds the reasoning states,
+# asks what they track, and follows traces through them.
 
 # %% tags=["parameters"]
 model = None  # None: as the first chapter or the command was last asked
@@ -35,13 +34,13 @@ from scipy.stats import random_table
 from scipy.stats.contingency import crosstab, expected_freq
 from sklearn.base import clone
 from sklearn.cluster import KMeans
-from sklearn.linear_model import RidgeClassifier
-from sklearn.tree import DecisionTreeClassifier
+from sklearn.linear_model import LogisticRegression, Ridge
 
 import sare_utils as sare
-from sare_utils.analysis.bootstrap import Bootstrap, holm, mean_draws, summarise
+from sare_utils.analysis.bootstrap import holm
 from sare_utils.analysis.effect_sizes import spearman
-from sare_utils.analysis.state_words import named_right, words_in
+from sare_utils.analysis.ranking import FEW
+from sare_utils.analysis.state_words import question_folds, words_in
 from sare_utils.analysis.states import spectra_of
 from sare_utils.book import plots
 from sare_utils.book.sentences import in_words, span
@@ -54,13 +53,15 @@ page = sare.Page("03_states", choices)
 # %% [markdown]
 # ## A step's spectrum
 #
-# The paper describes step $t$ by its *spectrum*: the largest eigenvalues of a running sum over the steps so far,
+# To cluster steps, the paper first gives each a list of numbers, its *spectrum*. That is the 64 largest eigenvalues of a running sum over
+# the trace so far,
 #
 # $$
 # M_t = \sum_{i=1}^{t} H_i^\top H_i ,
 # $$
 #
-# where $H_i$ has a row for each token of step $i$. Take two steps of two tokens each, in two dimensions.
+# where $H_i$ has a row for each token of step $i$: its [hidden state](glossary.md#hidden-state) in the last layer, projected at random to
+# 128 dimensions. Here are the spectra of two small steps, with two tokens each in two dimensions.
 
 
 # %%
@@ -74,26 +75,27 @@ H_2 = np.array([[1.0, 0.0], [0.0, 1.0]])
 running_spectra([H_1, H_2])
 
 # %% [markdown]
-# For a real step, $H_i$ is the last layer's hidden states, projected at random to 128 dimensions. A run does not store those,
-# so the model computes each spectrum as it goes, and we read it from the `spectrum` column.
-#
-# Each new term can only raise the eigenvalues. So within a trace the spectrum grows, whatever the steps say.
+# The second step's spectrum is larger than the first's, and it has to be: a new term can only raise the eigenvalues. We check that on
+# every real step, whose spectrum was stored when it was measured.
 
 # %%
 measured = page.each(lambda run: sare.measured_steps(run, choices.analysis))
 
 growth = []
 for steps in measured.values():
-    total = steps["spectrum"].map(np.sum)
+    total = pd.Series(spectra_of(steps).sum(axis=1), steps.index)
     growth.extend(total.groupby(steps["id"]).diff().dropna())
 
 assert min(growth, default=0) >= 0
 print(f"The spectrum shrinks in none of {len(growth):,} moves to a next step.")
 
 # %% [markdown]
+# So a spectrum grows with every token, whatever the tokens say. It describes the whole trace up to a step, and not that step alone.
+#
 # ## Clustering
 #
-# The paper groups the spectra of all steps with K-Means. Any scikit-learn estimator with `fit` and `predict` can take its place here.
+# The paper groups the spectra of a run's steps with K-Means. Any scikit-learn estimator with `fit` and `predict`
+# [can take its place](notebooks.md#a-gaussian-mixture).
 
 # %%
 clusterer = KMeans(K, n_init=10, random_state=42)
@@ -102,7 +104,7 @@ choices.use(clusterer=clusterer)
 print(clusterer)
 
 # %% [markdown]
-# Each cluster is a reasoning state. We number them by the position in a trace at which they most often occur.
+# Each cluster is a reasoning state. As in the paper, we number them by the position in a trace at which they most often occur.
 
 
 # %%
@@ -122,27 +124,33 @@ clustered = page.each(with_states, measured)
 for steps in first_only(clustered).values():
     page.compare("states", steps["state"], sare.find_states(steps, K)["state"])
 
-# %% [markdown]
-# Here are the steps of each model's first run, placed by their two largest eigenvalues.
-
-
-# %%
-def largest_eigenvalues(steps, ax):
+# %% tags=["hide-input"]
+for run, steps in first_only(clustered).items():
     x, y = spectra_of(steps)[:, :2].T
+    ax = plots.new_figure(3).subplots()
     states = pd.Categorical(steps["state"])
-    sns.scatterplot(x=x, y=y, hue=states, palette="viridis", s=8, lw=0, ax=ax)
-    ax.set(xlabel="largest eigenvalue", ylabel="second largest")
+    look = {"palette": "viridis", "s": 9, "lw": 0, "rasterized": True}
+    sns.scatterplot(x=x, y=y, hue=states, ax=ax, **look)
+    ax.set(xlabel="largest eigenvalue", ylabel="second largest eigenvalue")
     ax.ticklabel_format(scilimits=(-3, 3))
-
-
-examples = first_of_each_model(clustered)
-figure = plots.panels(largest_eigenvalues, examples, height=2.3)
-page.figure("spectra", figure, "Each dot is a step, coloured by its state.")
+    sns.move_legend(
+        ax,
+        "center left",
+        bbox_to_anchor=(1, 0.5),
+        title="reasoning\nstate",
+        frameon=False,
+        markerscale=2,
+    )
+    caption = f"Each dot is a step of {run.label}, placed by the first two numbers of its spectrum."
+    page.figure("spectra", ax, caption)
 
 # %% [markdown]
+# Distinct kinds of reasoning would show as separate clouds. K-Means returns as many clusters as it is asked for, so it will also cut a single
+# streak into slices.
+#
 # ## What do their steps say?
 #
-# For each state of the first run, here are the words that set it apart, and the step whose spectrum is nearest its centre.
+# For each reasoning state, we list the words that set it apart, and the step whose spectrum is nearest its centre.
 
 
 # %%
@@ -169,98 +177,115 @@ def portraits(steps):
 
 described = page.each(portraits, clustered)
 for run, rows in first_only(described).items():
-    page.table(page.name_for("typical_steps", run), rows, f"The states of {run.label}.")
+    caption = f"The reasoning states of {run.label}."
+    page.table(page.name_for("typical_steps", run), rows, caption)
 
 # %% [markdown]
-# And here is one whole trace with its states.
+# And here is one whole trace, with the reasoning state of each step.
 
 # %% tags=["hide-input"]
 for run, rows in described.items():
-    page.save(page.name_for("typical_steps", run), rows, f"The states of {run.label}.")
+    caption = f"The reasoning states of {run.label}."
+    page.save(page.name_for("typical_steps", run), rows, caption)
 for run, steps in first_only(clustered).items():
     page.trace(run, steps["id"].iloc[0], steps)
 
 # %% [markdown]
-# ## Do states say more than "tokens so far"?
+# Such portraits can look like roles, as the paper's examples do. But traces open and close with words of their own, so any split by position
+# would look so too. That calls for a test.
 #
-# Since the spectrum grows with every token, the states might only count tokens. If so, these boxes will barely overlap.
-
-# %%
-boxes = {"x": "state", "color": plots.GREEN, "fill": False, "showfliers": False}
-figure = plots.panels(sns.boxplot, clustered, y="tokens_so_far", **boxes)
-caption = "Tokens written by the end of a step. Outlying steps are not drawn."
-page.figure("states_by_tokens", figure, caption)
+# ## Are reasoning states semantic roles?
+#
+# Since the spectrum grows with every token, a reasoning state might only count the tokens written so far. If so, these boxes will form a
+# staircase.
 
 # %% tags=["hide-input"]
-figure = plots.panels(sns.boxplot, examples, y="step", height=1.8, **boxes)
-caption = "The same for the step's position, in each model's first run."
-page.figure("states_by_position", figure, caption)
+figure = plots.panels(
+    plots.boxes,
+    first_of_each_model(clustered),
+    value="tokens_so_far",
+    height=0.9 + 0.2 * K,
+    share="x",
+)
+if figure.axes:
+    figure.supylabel("reasoning state", fontsize="medium")
+caption = "How many tokens a trace has by the end of a step, for the steps of each reasoning state. Each model's first run is shown."
+page.figure("states_by_tokens", figure, caption)
 
 # %% [markdown]
-# To put a number on it, two classifiers try to name each step's state, on questions that they were not trained on. One sees only the
-# step's words, and the other only the count of tokens so far. If a state is a kind of reasoning, the words should be the better clue.
+# If a reasoning state is also a role, a step's words should help to name it once that count is known. So one classifier sees only the count,
+# and a second corrects the first from the step's words. Both are scored on questions that they were not trained on.
 
 
 # %%
 def state_guesses(steps):
-    words, _ = words_in(steps)
-    leaves = max(2, steps["state"].nunique())
-    tree = DecisionTreeClassifier(max_leaf_nodes=leaves, random_state=0)
-    return steps.assign(
-        by_words=named_right(steps, RidgeClassifier(alpha=10), words),
-        by_count=named_right(steps, tree, steps[["tokens_so_far"]]),
-    )
+    words, states = words_in(steps)[0], steps["state"].to_numpy()
+    count = np.log(steps[["tokens_so_far"]].to_numpy(float))
+    by_count, by_both = np.empty((2, len(steps)), bool)
+    for train, test in question_folds(steps):
+        first = LogisticRegression(C=100, solver="newton-cholesky")
+        chances = first.fit(count[train], states[train]).predict_proba(count)
+        errors = (states[:, None] == first.classes_) - chances
+        second = Ridge(alpha=30).fit(words[train], errors[train])
+        corrected = chances + second.predict(words)
+        by_count[test] = (first.classes_[chances.argmax(axis=1)] == states)[test]
+        by_both[test] = (first.classes_[corrected.argmax(axis=1)] == states)[test]
+    return steps.assign(by_count=by_count, by_both=by_both)
 
 
 def shares_right(steps):
-    mean, state = Bootstrap(steps).mean, steps["state"]
     return {
-        "words": summarise(mean(steps["by_words"])),
-        "tokens so far": summarise(mean(steps["by_count"])),
-        "commonest state": summarise(mean(state == state.mode()[0])),
-        "Spearman of state and count": spearman(state, steps["tokens_so_far"]),
+        "guessing the commonest": steps["state"].value_counts(normalize=True).max(),
+        "from the count": steps["by_count"].mean(),
+        "from the count and the words": steps["by_both"].mean(),
     }
 
 
 guesses = page.each(state_guesses, clustered)
-caption = "The share of steps whose state each clue names right, with 95% intervals."
-page.table("state_guesses", page.each(shares_right, guesses), caption)
+named = page.each(shares_right, guesses)
+caption = "The share of steps whose reasoning state is named right."
+page.table("state_guesses", named, caption)
 
 # %% [markdown]
-# That comparison decides the paper's claim.
+# The claim holds if the words name clearly more steps right, by at least 2 in 100. [How a verdict is reached](choices.md#how-a-verdict-is-reached)
+# gives the rules that all the claims share.
 
 # %%
 page.verdict("roles", guesses)
 
 # %% tags=["hide-input"]
-lines = []
-for name, own in by_model(guesses).items():
-    leads = [
-        Bootstrap(steps).mean(steps["by_count"].astype(int) - steps["by_words"])
-        for steps in own.values()
-    ]
-    lead = summarise(mean_draws(leads))
-    if lead.low > 0:
-        reading = "a state says more about how far a trace has come than about what its step says"
-    elif lead.high < 0:
-        reading = "a state says more about what its step says than about how far the trace has come"
-    else:
-        reading = "neither clue is clearly the better"
-    lines.append(
-        f"- In {name}, {reading}. The count's share minus the words' is {lead}."
+if named:
+    by_count = span((row["from the count"] for row in named.values()), ".0%")
+    gains = (
+        100 * (row["from the count and the words"] - row["from the count"])
+        for row in named.values()
     )
-page.say("\n".join(lines))
+    ranks = span(
+        spearman(steps["state"], steps["tokens_so_far"]) for steps in guesses.values()
+    )
+    counting = (
+        f"The number of tokens written so far names a step's reasoning state {by_count} of the time. "
+        f"Knowing the step's words as well changes that by {span(gains, '+.1f')} percentage points."
+    )
+    page.say(
+        f"{counting} The rank correlation of a reasoning state's number with that count is {ranks}: the nearer it is to 1, the more a "
+        "reasoning state is a measure of how far a trace has come."
+    )
+    page.summary(counting)
 
 # %% [markdown]
-# ## Moving between states
+# Words are only a stand-in for roles. [Chapter 10](10_thinking.ipynb) tests the same claim against roles that people labelled.
+
+# %% [markdown]
+# ## Moving between reasoning states
 #
-# The paper treats the states as a Markov chain, with transition probabilities (Eq. 1)
+# The paper treats a trace as a Markov chain over the reasoning states $C_1$ to $C_K$. The probability of moving from one to another is
 #
 # $$
-# P_{ij} = P(s_{t+1} = C_j \mid s_t = C_i),
+# P_{ij} = P(s_{t+1} = C_j \mid s_t = C_i), \tag{1}
 # $$
 #
-# and calls the change in energy over a move its *velocity*. We estimate both by counting, from a table with a row for each move.
+# and the change in energy over a move is its *velocity*. We estimate both from a table with a row for each move.
 
 
 # %%
@@ -293,10 +318,13 @@ for run, P in first_only(probabilities).items():
 
 
 # %% tags=["hide-input"]
-def heat_map(table, ax, **colours):
-    small = {"annot": len(table) <= 10, "fmt": "z.2f", "annot_kws": {"size": 6.5}}
-    sns.heatmap(table, ax=ax, cbar=False, **small, **colours)
-    ax.set(xlabel="to state", ylabel="from state", facecolor="#f2f2f2")
+def heat_map(table, counts, ax, title, **look):
+    labelled = {"annot": len(table) <= 10, "annot_kws": {"size": 10}}
+    sns.heatmap(table, ax=ax, cbar=len(table) > 10, **labelled, **look)
+    rows = [f"{state} ({moves:,.0f})" for state, moves in counts.sum(axis=1).items()]
+    ax.set_yticks(np.arange(len(rows)) + 0.5, rows, rotation=0)
+    ax.set(title=title, xlabel="to reasoning state", facecolor="#f2f2f2")
+    ax.set_ylabel("from (number of moves)")
     ax.grid(False)
 
 
@@ -307,45 +335,51 @@ def chain(P, ax):
             arrow.set(connectionstyle="arc3,rad=-0.4", arrowstyle="-|>", alpha=0.7)
             arrow.set(mutation_scale=13, linewidth=0.3 + 4 * chance, color=plots.INK)
             ax.add_patch(arrow)
-    for state, colour in zip(
-        P.index, sns.color_palette("viridis", len(P)), strict=True
-    ):
+    colours = sns.color_palette("viridis", len(P))
+    for state, colour in zip(P.index, colours, strict=True):
         ax.scatter(state, 0, s=600, color="white", edgecolors=[colour], linewidths=3)
         ax.text(state, 0, str(state), ha="center", va="center")
-        ax.text(state, -0.3, f"stay {P.loc[state, state]:.0%}", ha="center", va="top")
-    ax.set(xlim=(P.index.min() - 0.5, P.index.max() + 0.5), ylim=(-0.6, 0.9))
+        ax.text(state, -0.3, f"stay\n{P.loc[state, state]:.0%}", ha="center", va="top")
+    ax.set(xlim=(P.index.min() - 0.5, P.index.max() + 0.5), ylim=(-0.7, 0.9))
     ax.axis("off")
 
 
-made = {run: probabilities[run].replace(0, np.nan) for run in examples}
-page.figure(
-    "transitions",
-    plots.panels(heat_map, made, height=2.1, cmap="Greens", vmin=0, vmax=1),
-    "The probability of each move, in each model's first run. A grey cell is a move that no trace made.",
-)
-shown = {run: velocities[run] for run in examples}
-reach = max([1e-9, *(table.abs().fillna(0).max(axis=None) for table in shown.values())])
-page.figure(
-    "velocities",
-    plots.panels(heat_map, shown, height=2.1, cmap="PRGn", vmin=-reach, vmax=reach),
-    "The mean change in energy over each move.",
-)
 for run, P in first_only(probabilities).items():
+    counts = by_pair(clustered[run], "size").fillna(0)
+    velocity = velocities[run].where(counts >= FEW)
+    reach = max(1e-9, velocity.abs().fillna(0).max(axis=None))
+    figure = plots.new_figure(5.4)
+    top, bottom = figure.subplots(2)
+    title = "Probability of the move"
+    heat_map(
+        P.where(counts > 0), counts, top, title, fmt=".2f", cmap="Greys", vmin=0, vmax=1
+    )
+    title = "Mean change in energy"
+    heat_map(
+        velocity,
+        counts,
+        bottom,
+        title,
+        fmt="+z.2f",
+        cmap="PRGn",
+        vmin=-reach,
+        vmax=reach,
+    )
+    plots.label_once(figure)
+    caption = f"The moves of {run.label}. A blank cell is a move that no trace made or, below, that was made under {FEW} times."
+    page.figure("transitions", figure, caption)
+
     figure = plots.new_figure(2.2)
     chain(P.fillna(0), figure.subplots())
-    page.figure(
-        "state_graph",
-        figure,
-        f"The chain of {run.label} as a graph. Forward moves arch above and backward ones below; "
-        "moves under 2% are not drawn.",
-    )
+    caption = "The same probabilities as a graph. Forward moves arch above and backward ones below. Moves under 2% are not drawn."
+    page.figure("state_graph", figure, caption)
 for run in clustered:
     of_run = f"for {run.label}."
     page.save(page.name_for("transitions", run), probabilities[run], f"Eq. 1 {of_run}")
     page.save(page.name_for("velocities", run), velocities[run], f"Velocities {of_run}")
 
 # %% [markdown]
-# A model that returned to an earlier kind of reasoning, say to check its work, would move backward. A spectrum that only grows leaves little room for that.
+# A model that returned to an earlier kind of reasoning, say to recall another fact, would move backward. We count how often that happens.
 
 
 # %%
@@ -355,7 +389,7 @@ def directions(steps):
         "forward": (moves["to"] > moves["from"]).sum(),
         "staying": (moves["to"] == moves["from"]).sum(),
         "backward": (moves["to"] < moves["from"]).sum(),
-        "mean velocity": moves["velocity"].mean(),
+        "mean change in energy": moves["velocity"].mean(),
     }
 
 
@@ -365,13 +399,17 @@ page.table("directions", moved, "Moves from one step to the next, by direction."
 # %% tags=["hide-input"]
 back = sum(row["backward"] for row in moved.values())
 if total := back + sum(row["forward"] + row["staying"] for row in moved.values()):
-    page.say(f"Of {total:,} moves, {back:,} go backward ({back / total:.1%}).")
+    returning = f"Of {total:,} moves from one step to the next, {back or 'none'} return to an earlier reasoning state."
+    if back < 0.01 * total:
+        returning += " So the reasoning states are stages that a trace passes through once, in order."
+    page.say(returning)
+    page.summary(returning)
 
 # %% [markdown]
 # ## Is it a Markov chain?
 #
-# In a Markov chain the next state depends on the present one alone. So once we know the present state, the one before it should tell us
-# nothing more. We measure what it does tell, as conditional mutual information in bits, and compare that with shuffles that cut the link.
+# In a Markov chain the next reasoning state depends on the present one alone, so the one before should tell us nothing more. We measure what
+# it does tell, in bits of conditional mutual information. Chance alone gives a little, which we find by shuffling.
 
 
 # %%
@@ -396,22 +434,24 @@ for own in by_model(memory).values():
     for run, p in holm({run: row.pop("p") for run, row in own.items()}).items():
         memory[run]["p, corrected"] = p
 
-caption = "What the previous state says about the next, beyond the present one."
+caption = "What the previous reasoning state says about the next, beyond the present one. The p-values allow for a model's several runs, by Holm's method."
 page.table("markov", memory, caption, digits=3)
 
 # %% tags=["hide-input"]
 lines = []
 for name, own in by_model(memory).items():
     rejected = [run.dataset_title for run in own if own[run]["p, corrected"] < 0.05]
-    extra = span((row["bits"] - row["bits, shuffled"] for row in own.values()), ".3f")
-    lines.append(
-        f"- In {name}, the test rejects a Markov chain on {in_words(rejected, 'no dataset')}. "
-        f"The previous state is worth {extra} bits more than a shuffled one."
-    )
+    if rejected:
+        lines.append(
+            f"- In {name}, the chain clearly has a memory on {in_words(rejected)}."
+        )
+    else:
+        lines.append(f"- In {name}, no dataset shows a clear memory.")
 if lines:
-    page.say("\n".join(lines))
+    extra = max(row["bits"] - row["bits, shuffled"] for row in memory.values())
     states = max(steps["state"].nunique() for steps in clustered.values())
+    page.say("\n".join(lines))
     page.say(
-        "The p-values allow for a model's several runs, by Holm's method. "
-        f"For scale, {states} states can hold {np.log2(states):.1f} bits."
+        f"The memory is worth {extra:.2f} bits at most, of the {np.log2(states):.1f} that {states} reasoning states can hold. "
+        "That is how much the paper's Markov chain leaves out."
     )

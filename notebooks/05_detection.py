@@ -12,10 +12,9 @@
 # %% [markdown]
 # # Does energy predict a wrong answer?
 #
-# The paper's second research question (its 5.3) is practical: without knowing the answer, can we tell that a trace got it wrong?
-# We build its detector, run its protocol, look at what its tables can show, and then ask again with a stricter test.
-#
-# In the code, `choices` holds the runs and the method, and `page.each` applies a function to every run. [Edit the method](notebooks.md#change-the-method), and the results follow.
+# The paper's second research question (its 5.3) is practical: without the right answer to hand, can we tell that a trace got it wrong? Its
+# [SARE detector](glossary.md#sare-detector) tries to, from a trace's energies and reasoning states. We build that detector, redraw the
+# paper's tables, and then test it more strictly against its cheap rivals: a trace's length, and the model's own confidence.
 
 # %% tags=["parameters"]
 model = None  # None: as the first chapter or the command was last asked
@@ -43,21 +42,23 @@ from sklearn.preprocessing import StandardScaler
 
 import sare_utils as sare
 from sare_utils.analysis import paper_tables
-from sare_utils.analysis.bootstrap import clear, mean_draws, summarise
-from sare_utils.analysis.methods import Method
+from sare_utils.analysis.bootstrap import mean_draws, summarise
+from sare_utils.analysis.eligibility import eligible
+from sare_utils.analysis.energies import TREATMENTS
+from sare_utils.analysis.methods import CONFIDENCES, Method
 from sare_utils.analysis.paper_protocol import Protocol
 from sare_utils.analysis.ranking import Ranking
 from sare_utils.book import plots
 from sare_utils.book.sentences import in_words, span
-from sare_utils.store.comparing import by_model, first_only
+from sare_utils.store.comparing import by_model, first_of_each_model, first_only
 
 choices = sare.Choices(globals())
 page = sare.Page("05_detection", choices)
 
 # %% [markdown]
-# ## Twelve features
+# ## The detector
 #
-# The detector starts from each step's energy and reasoning state. Here is one trace.
+# It starts from each step's [energy](glossary.md#energy) and [reasoning state](glossary.md#reasoning-state). Here they are for one trace.
 
 # %%
 clusterer = KMeans(K, n_init=10, random_state=42)
@@ -72,11 +73,11 @@ def with_states(run):
 example = page.each(with_states, first_only({run: run for run in choices.runs}))
 for run, steps in example.items():
     trace = steps[steps["id"] == steps["id"].iloc[0]].set_index("step")
-    caption = f"The steps of the first trace of {run.label}."
-    page.table("one_trace", trace[["energy", "state"]], caption)
+    trace = trace[["energy", "state"]].rename(index="step {}".format)
+    page.table("one_trace", trace, f"The first trace of {run.label}.")
 
 # %% [markdown]
-# A trace becomes seven numbers about its energies and five about its states. The paper names them, and
+# The trace becomes twelve *features*: seven numbers about its energies, and five about its reasoning states. The paper names them, and
 # [the definitions are ours](choices.md#states-and-features). Every result below uses this function, so a line added to it is a 13th feature.
 
 
@@ -112,10 +113,7 @@ for steps in example.values():
     page.compare("features", ours, sare.trace_features(steps))
 
 # %% [markdown]
-# ## The detector
-#
-# A logistic regression turns these features, with the token count, into a chance of being wrong. Its penalty depends on their scale,
-# so we standardise them first.
+# A logistic regression turns the features into a chance of being wrong. Its penalty depends on their scale, so we standardise them first.
 
 # %%
 classifier = make_pipeline(
@@ -126,69 +124,75 @@ choices.use(classifier=classifier)
 print(classifier)
 
 # %% [markdown]
-# It competes with five baselines: the token count alone, and four measures of the model's confidence. Each is turned so that higher means wrong.
+# We call that detector *SARE*. The paper's main one, *SARE + count*, also sees the number of tokens in the trace. They compete with five
+# *baselines* that need no training: the token count, and four [confidence scores](glossary.md#confidence-scores) that say how sure the model
+# was of its tokens. Every score is turned so that higher means wrong.
 #
-# ## Tables 1 to 3, by the paper's protocol
+# ## The paper's Tables 1 to 3, beside ours
 #
-# The paper trains on 70% of the traces, picks a threshold on 10%, and reports F1 on the last 20%. We do the same, with its grader.
-# We add one column, for flagging every answer as wrong.
+# The paper trains on 70% of the traces, picks a threshold on 10%, and flags the last 20% as wrong or not. It reports [F1](glossary.md#f1),
+# which is high if most flags are deserved and most wrong answers are flagged. We do the same, with its grader.
+#
+# The last column is our addition, in the paper's rows too: the F1 of simply flagging every answer.
 
 # %%
 protocols = page.each(lambda run: Protocol(run.traces, run.steps, choices.analysis))
-splits = page.each(lambda protocol: protocol.split(seed=42), protocols)
-f1 = page.each(lambda split: split.table().loc["F1"].drop(Method.SARE), splits)
+f1 = page.each(lambda protocol: protocol.split(seed=42).table().loc["F1"], protocols)
 
-page.table("tables_1_to_3", f1, "Tables 1 to 3, re-run: F1 for wrong answers.", 3)
-
-# %% tags=["hide-input"]
-leads = [
-    row[Method.SARE_AND_COUNT] - row[Method.FLAG_EVERYTHING] for row in f1.values()
-]
-if leads and max(leads) <= 0:
-    page.say("By F1, SARE never beats flagging every answer.")
-elif leads:
-    page.say(
-        f"By F1, SARE beats flagging every answer in {sum(lead > 0 for lead in leads)} of {len(leads)} runs, "
-        f"and by {max(leads):.3f} at most."
-    )
+page.table(
+    "tables_1_to_3",
+    paper_tables.beside_printed(f1, 1, 2, 3),
+    "F1 for finding wrong answers, by the paper's protocol.",
+    digits=3,
+    paper=["Table 1", "Table 2", "Table 3"],
+)
 
 # %% [markdown]
-# Flagging every answer misses nothing, and its precision is the error rate $e$. So its F1 is
+# Flagging every answer misses nothing, and its flags are deserved as often as the model is wrong. With an error rate of $e$, its F1 is
 #
 # $$
-# F_1 = \frac{2e}{1 + e},
+# F_1 = \frac{2e}{1 + e}.
 # $$
 #
-# which is high wherever a model is mostly wrong. The paper prints $e$ in its Table 4, so we can add that column to its own tables.
+# That is high wherever a model is mostly wrong, and the paper prints $e$ in its Table 4.
 
 # %% tags=["hide-input"]
-page.printed("F1", [1, 2, 3])
 printed = paper_tables.scores(1, 2, 3)[[Method.SARE_AND_COUNT]]
-ax = plots.new_figure(3.2).subplots()
+ax = plots.new_figure(3).subplots()
 page.figure(
     "f1_printed",
     plots.against_error_rate(printed, paper_tables.error_rates(), "F1", ax=ax),
-    "From the paper's Tables 1 to 4. Each dot is one model on one dataset.",
+    "The paper's own numbers. Each dot is one of its models on one dataset, and a dot on the line does no better than flagging every answer.",
 )
-page.say(
-    f"{paper_tables.observations()['dummy']} This does not show that SARE has no signal, "
-    "only that F1 is a poor place to look for one."
-)
+seen = paper_tables.observations()
+lines = [
+    f"- In the paper's tables, where a *cell* is one model on one dataset, {seen['dummy']}",
+    f"- {seen['zeros']}",
+]
+if leads := [
+    row[Method.SARE_AND_COUNT] - row[Method.FLAG_EVERYTHING] for row in f1.values()
+]:
+    if max(leads) <= 0:
+        lines.append("- In our runs, SARE never beats flagging every answer.")
+    else:
+        lines.append(
+            f"- In our runs, SARE beats flagging every answer in {sum(lead > 0 for lead in leads)} of {len(leads)}, "
+            f"and by {max(leads):.3f} at most."
+        )
+for run, row in f1.items():
+    if run.dataset == "strategyqa":
+        lines.append(
+            f"- For {run.label}, the same protocol gives the confidence scores an F1 of {span(row[CONFIDENCES])}."
+        )
+page.say("\n".join(lines))
 
 # %% [markdown]
-# ### The zeros on StrategyQA
+# None of this shows that SARE has no signal. It shows that F1 mostly reflects the error rate, and is a poor place to look for one.
 #
-# The paper prints an F1 of zero for all four confidence scores on StrategyQA, and puts it down to a threshold that flags nothing.
-# A search for the best F1 can always do better than that, by flagging everything, which is our control.
-
-# %%
-page.verdict("zeros", splits)
-
-# %% [markdown]
-# ### How much is the luck of the split?
+# ## How much is the luck of the split?
 #
-# A fifth of a run is little to test on. We repeat the paper's protocol with other random splits, and score each by AUROC: the chance
-# that a wrong answer is ranked above a right one.
+# A fifth of a run is little to test on. We repeat the paper's protocol with 30 random splits, and score each by [AUROC](glossary.md#auroc):
+# the chance that a wrong answer gets a higher score than a right one. Guessing gives 0.5, whatever the error rate.
 
 
 # %%
@@ -201,30 +205,34 @@ def over_splits(protocol):
     return [auroc_on(protocol.split(seed)) for seed in [42, *range(29)]]
 
 
-spread = page.each(over_splits, protocols)
-figure = plots.new_figure(1 + 0.25 * len(spread))
-if spread:
-    table = pd.DataFrame({run.label: aurocs for run, aurocs in spread.items()})
-    ax, dots = figure.subplots(), {"color": plots.GREEN, "alpha": 0.45, "jitter": False}
-    sns.stripplot(table, orient="h", ax=ax, **dots)
-    ax.scatter(table.iloc[0], table.columns, s=70, fc="none", ec="black")
-    ax.axvline(0.5, color=plots.GREY, linestyle="--")
-    ax.set_xlabel("AUROC of SARE with the token count")
-page.figure("split_spread", figure, "30 splits. The one in the tables is ringed.")
+spread = page.each(over_splits, first_of_each_model(protocols))
+print(
+    f"The best and the worst split differ in AUROC by {span(map(np.ptp, spread.values()))}."
+)
 
 # %% tags=["hide-input"]
+figure = plots.new_figure(0.9 + 0.5 * len(spread))
 if spread:
-    page.say(
-        f"The luckiest and the unluckiest split differ by {span(map(np.ptp, spread.values()))} in AUROC."
-    )
+    names = [f"{run.model_title}\non {run.dataset_title}" for run in spread]
+    table = pd.DataFrame(dict(zip(names, spread.values(), strict=True)))
+    ax, dots = figure.subplots(), {"color": plots.GREEN, "alpha": 0.45, "jitter": False}
+    sns.stripplot(table, orient="h", ax=ax, **dots)
+    ax.scatter(table.iloc[0], table.columns, s=90, fc="none", ec=plots.INK, zorder=3)
+    ax.axvline(0.5, color=plots.GREY, linestyle="--")
+    ax.set(xlabel="AUROC of SARE + count", ylim=(len(names) - 0.5, -0.5))
+caption = "Each dot is one split of the same traces. The split of the table above is ringed, and the dashed line is guessing."
+page.figure("split_spread", figure, caption)
 
 # %% [markdown]
+# Two detectors that differ by less than that spread cannot be told apart on a single split.
+#
 # ## A stricter test
 #
-# So we cross-validate, several times over. We use the better grader, leave out traces with no final answer, and score the whole ranking,
-# so that no threshold is needed. `cases.folds()` fits the clusterer on each fold's training traces alone, and gives the fold its `features`.
+# So we use cross-validation. The questions are dealt into folds, and each fold is scored by a detector that was trained on the others, with
+# reasoning states fitted on those alone. That is repeated with new folds. We use our own grader, and leave out traces with no final answer.
 #
-# Two controls show what no signal looks like: flagging every answer, and SARE's detector when each label is given another trace's features.
+# Two more detectors learn from all five baselines at once, one with SARE's features and one without. A last one shows what no signal looks like:
+# it is SARE, with each trace given another trace's features.
 
 
 # %%
@@ -233,7 +241,7 @@ def out_of_fold(wrong, splits, inputs):
     for fold in splits:
         X = np.column_stack(inputs(fold))
         fitted = clone(classifier).fit(X[fold.train], wrong[fold.train])
-        chances[fold.repeat, fold.test] = fitted.predict_proba(X)[fold.test, 1]
+        chances[fold.repeat, fold.test] = fitted.predict_proba(X[fold.test])[:, 1]
     return chances
 
 
@@ -241,20 +249,19 @@ def shuffled(fold):
     return np.random.default_rng(fold.repeat).permutation(fold.features.to_numpy())
 
 
-def detect(cases):
+def detect(cases, controls=True):
     baselines = cases.baselines()
     count, all_five = baselines[Method.TOKEN_COUNT], list(baselines.values())
     learn = partial(out_of_fold, cases.wrong, cases.folds())
-    scores = {
+    scores = baselines | {
         Method.SARE_AND_COUNT: learn(lambda fold: [fold.features, count]),
-        Method.SARE: learn(lambda fold: [fold.features]),
-        **baselines,
         Method.BASELINES: learn(lambda fold: all_five),
         Method.BASELINES_AND_SARE: learn(lambda fold: [fold.features, *all_five]),
-        Method.SHUFFLED: learn(lambda fold: [shuffled(fold)]),
-        Method.FLAG_EVERYTHING: np.ones(len(cases.wrong)),
     }
-    return Ranking(cases.wrong, scores, groups=cases.groups)
+    if controls:
+        scores[Method.SARE] = learn(lambda fold: [fold.features])
+        scores[Method.SHUFFLED] = learn(lambda fold: [shuffled(fold)])
+    return Ranking(cases.wrong, scores, cases.groups, choices.analysis.folds)
 
 
 def cases_of(run):
@@ -264,38 +271,20 @@ def cases_of(run):
 cases = page.each(cases_of)
 rankings = page.each(detect, cases)
 for run, ranking in first_only(rankings).items():
-    ours, library = ranking.scores, sare.detect(cases[run]).scores
-    page.compare(
-        "cross-validation", np.vstack([*ours.values()]), np.vstack([*library.values()])
+    library = sare.detect(cases[run]).scores
+    ours, library = (
+        np.vstack([*ranking.scores.values()]),
+        np.vstack([library[name] for name in ranking.scores]),
     )
+    page.compare("cross-validation", ours, library)
 
 # %% [markdown]
-# A `Ranking` gives each score's AUROC, with an interval from resampling the traces. The controls are grey.
+# Here is every score's AUROC, as a mean over each model's runs. A learned score's [interval](glossary.md#interval) covers the luck of its
+# training too, so it is wider than a baseline's.
 
 
 # %%
-def estimates(ranking, metric="AUROC"):
-    return {method: ranking.estimate(method, metric) for method in ranking.scores}
-
-
-aurocs = page.each(estimates, rankings)
-figure = plots.interval_panels(plots.by_dataset(aurocs), label="AUROC", null=0.5)
-caption = "AUROC under cross-validation, with 95% intervals. The dashed line is chance."
-page.save("auroc", aurocs, caption)
-page.figure("auroc", figure, caption)
-
-# %% [markdown]
-# The paper claims that SARE matches or beats the confidence scores. We compare it with their mean.
-
-# %%
-page.verdict("against_confidence", rankings)
-
-# %% [markdown]
-# Here is every score, as a mean over each model's runs.
-
-
-# %%
-def mean_scores(rankings, metric):
+def mean_scores(rankings, metric="AUROC"):
     methods = next(iter(rankings.values())).scores
     return {
         method: summarise(
@@ -305,28 +294,149 @@ def mean_scores(rankings, metric):
     }
 
 
-def side_by_side(metric):
-    columns = {name: mean_scores(own, metric) for name, own in counted.items()}
-    return pd.DataFrame(columns)
+counted = page.counted({run: rankings[run] for run in eligible(rankings)})
+means = page.each(mean_scores, by_model(counted))
+print(f"The means are over {len(counted)} of {len(choices.runs)} runs.")
 
-
-counted = by_model(page.counted(rankings))
-page.table("mean_auroc", side_by_side("AUROC"), "Mean AUROC, with 95% intervals.")
-
-# %% [markdown]
-# AUPRC is the mean precision as more and more of the wrong answers are caught. Its chance level is the error rate, which differs from run
-# to run, and is what flagging every answer gets.
 
 # %% tags=["hide-input"]
-auprcs = page.each(lambda ranking: estimates(ranking, "AUPRC"), rankings)
-caption = "AUPRC under cross-validation, with 95% intervals."
-page.figure(
-    "auprc", plots.interval_panels(plots.by_dataset(auprcs), label="AUPRC"), caption
+def best_first(scores):
+    """The methods in the order of the first model's scores."""
+    first = next(iter(scores.values()), {})
+    return sorted(first, key=lambda method: -first[method].value)
+
+
+figure = plots.new_figure(1.3 + 10 * (0.14 + 0.09 * len(means)))
+if means:
+    ax = figure.subplots()
+    plots.intervals(means, ax=ax, rows=best_first(means), label="AUROC", null=0.5)
+    plots.label_once(figure)
+caption = "Mean AUROC under cross-validation, with 95% intervals. Scores that use SARE are green, and the dashed line is guessing."
+page.figure("mean_auroc", figure, caption)
+page.save("mean_auroc", pd.DataFrame(means), "Mean AUROC, with 95% intervals.")
+
+of_runs = {run: mean_scores({run: ranking}) for run, ranking in rankings.items()}
+page.save("auroc", of_runs, "AUROC under cross-validation, with 95% intervals.")
+if len(plots.by_dataset(of_runs)) > 1:
+    three = [Method.SARE_AND_COUNT, Method.TOKEN_COUNT, Method.ENTROPY]
+    shown = {
+        run: {method: row[method] for method in three} for run, row in of_runs.items()
+    }
+    figure = plots.interval_panels(plots.by_dataset(shown), label="AUROC", null=0.5)
+    page.figure("auroc", figure, "Three of those scores, dataset by dataset.")
+
+lines = []
+for name, row in means.items():
+    sare_auroc, count = row[Method.SARE_AND_COUNT], row[Method.TOKEN_COUNT]
+    confidence = span(row[method].value for method in CONFIDENCES)
+    reading = "clearly beats" if sare_auroc.low > 0.5 else "does not clearly beat"
+    lines.append(
+        f"- In {name}, SARE + count {reading} guessing, with an AUROC of {sare_auroc.value:.2f}. "
+        f"The token count alone gets {count.value:.2f}, and the confidence scores {confidence}."
+    )
+if lines:
+    page.say("\n".join(lines))
+    page.summary(
+        "A score's AUROC is the chance that it ranks a wrong answer above a right one, so guessing gets 0.5."
+    )
+    page.summary("\n".join(lines))
+
+# %% [markdown]
+# ## Does SARE match or beat confidence?
+#
+# That is the abstract's claim. We compare SARE + count with the mean of the four confidence scores, which is easier to match than the best of
+# them, and allow it to fall 0.02 short. Both are scored on the same resamples, so their difference has an interval of its own. A run counts
+# only if one of the two clearly beats guessing there.
+#
+# As for [every verdict](choices.md#how-a-verdict-is-reached), the detectors are trained again under each treatment of outliers and length.
+# With length taken out, neither side can use the token count.
+
+
+# %%
+def under_treatments(run):
+    others = [treatment for treatment in TREATMENTS if treatment != "energy"]
+    return {"energy": rankings[run]} | {
+        treatment: detect(cases[run].treated(treatment), controls=False)
+        for treatment in others
+    }
+
+
+treated = page.each(under_treatments, {run: run for run in counted})
+page.verdict("against_confidence", treated)
+
+# %% [markdown]
+# Confidence comes free with generation, while SARE needs every layer's hidden states and graded traces to train on. So a match alone is no
+# reason to use it. The next test asks for one.
+#
+# ## Does geometry tell more than surface signals?
+#
+# The abstract concludes that SARE holds information "beyond surface-level signals". If so, a detector that already has the token count and
+# all four confidence scores should improve when it is given SARE's features too.
+
+# %%
+page.verdict("beyond_surface", treated)
+
+# %% [markdown]
+# Twelve more features cost a detector a little even if they are harmless, since it has to learn their weights from a few hundred traces.
+# To see how much, we add shuffled ones.
+
+
+# %%
+def gains(run):
+    own, all_five = cases[run], cases[run].baselines().values()
+    noise = out_of_fold(
+        own.wrong, own.folds(), lambda fold: [shuffled(fold), *all_five]
+    )
+    with_noise = Ranking(
+        own.wrong, {"noise": noise}, own.groups, choices.analysis.folds
+    )
+    without = rankings[run].draws(Method.BASELINES)
+    return {
+        "SARE's features": rankings[run].draws(Method.BASELINES_AND_SARE) - without,
+        "shuffled features": with_noise.draws("noise") - without,
+    }
+
+
+def mean_gains(own):
+    added = pd.DataFrame(list(own.values()))
+    return {name: summarise(mean_draws(draws)) for name, draws in added.items()}
+
+
+added = page.each(gains, {run: run for run in counted})
+mean_added = page.each(mean_gains, by_model(added))
+caption = "What each adds to the AUROC of the five baselines together."
+page.table("gains_mean", mean_added, caption, digits=3)
+
+# %% tags=["hide-input"]
+page.save(
+    "gains", {run: mean_gains({run: row}) for run, row in added.items()}, caption, 3
 )
-page.save("auprc", auprcs, caption)
-page.save("mean_auprc", side_by_side("AUPRC"), "Mean AUPRC, with 95% intervals.")
+lines = []
+for name, own in by_model(added).items():
+    lead = summarise(
+        mean_draws(
+            row["SARE's features"] - row["shuffled features"] for row in own.values()
+        )
+    )
+    if lead.low > 0:
+        reading = "do clearly better than shuffled ones, so they hold something that the baselines lack"
+    elif lead.high < 0:
+        reading = "do clearly worse than shuffled ones"
+    else:
+        reading = "are not clearly worth more than shuffled ones"
+    lines.append(
+        f"- In {name}, SARE's features {reading}. The difference is {lead.text(3)}."
+    )
+page.say("\n".join(lines))
+
+# %% [markdown]
+# ## How many of the flags are deserved?
+#
+# Suppose that we check the traces with the highest scores first. *Precision* is the share of those that are wrong, and *recall* is the share of
+# all wrong answers found so far. [AUPRC](glossary.md#auprc) is the mean height of this curve.
 
 
+# %%
 def curves(ranking, ax):
     recalls = np.linspace(0.05, 1, 96)
     lines = {Method.SARE_AND_COUNT: "-", Method.ENTROPY: "-", Method.TOKEN_COUNT: ":"}
@@ -337,21 +447,35 @@ def curves(ranking, ax):
             precisions.append(np.interp(recalls, recall[::-1], precision[::-1]))
         mean = np.mean(precisions, axis=0)
         ax.plot(recalls, mean, line, color=method.colour, label=method.label)
-    ax.axhline(ranking.wrong.mean(), color=plots.GREY, linestyle="--", linewidth=1)
+    ax.axhline(ranking.wrong.mean(), color=plots.GREY, linestyle="--", label="Guessing")
     ax.set(xlabel="recall", ylabel="precision")
 
 
-page.figure(
-    "precision_recall",
-    plots.panels(curves, rankings, share="x"),
-    "The curves behind three of those rows. The dashed line is chance.",
+figure = plots.panels(curves, first_of_each_model(rankings), height=2, share="xy")
+caption = "Precision against recall, in each model's first run. Guessing has the precision of the model's error rate."
+page.figure("precision_recall", figure, caption)
+
+# %% tags=["hide-input"]
+auprcs = {run: mean_scores({run: own}, "AUPRC") for run, own in rankings.items()}
+page.save("auprc", auprcs, "AUPRC under cross-validation, with 95% intervals.")
+mean_auprcs = {
+    name: mean_scores(own, "AUPRC") for name, own in by_model(counted).items()
+}
+page.save("mean_auprc", pd.DataFrame(mean_auprcs), "Mean AUPRC, with 95% intervals.")
+page.say(
+    "\n".join(
+        f"- For {run.label}, SARE + count has an AUPRC of {row[Method.SARE_AND_COUNT].value:.2f} and entropy {row[Method.ENTROPY].value:.2f}, "
+        f"where guessing gets {rankings[run].wrong.mean():.2f}."
+        for run, row in first_of_each_model(auprcs).items()
+    )
 )
 
 # %% [markdown]
+# The gap above guessing is what a reviewer of traces would gain by following a score.
+#
 # ## What does the detector lean on?
 #
-# We fit a logistic regression once on all of a run's traces, with every feature scaled to one standard deviation. Features that move together share
-# their weight, so read a pattern across runs, and not one cell.
+# We fit the logistic regression once on all of a run's traces, and read its weights.
 
 
 # %%
@@ -363,71 +487,40 @@ def weights(cases):
 
 
 fitted = page.each(weights, {run: cases[run] for run in rankings})
-figure = plots.new_figure(5)
-if fitted:
-    table = pd.DataFrame({run.label: own for run, own in fitted.items()}).T
-    colours = sns.blend_palette([plots.BLUE, "white", plots.ORANGE], as_cmap=True)
-    look = {"annot": True, "fmt": "z.1f", "annot_kws": {"size": 8}, "cbar": False}
-    sns.heatmap(table, cmap=colours, center=0, ax=figure.subplots(), **look)
-caption = (
-    "Change in log odds. Orange points to a wrong answer, and blue to a right one."
-)
-page.figure("coefficients", figure, caption)
-
-# %% [markdown]
-# ## Does SARE add to length and confidence?
-#
-# Overlapping intervals can hide a steady difference, so we compare scores on the same resamples.
-# The token count alone is not fitted, so it is easy to beat wherever long answers tend to be right. The last comparison is the fair one.
-
-# %%
-comparisons = {
-    "over chance": (Method.SARE, Method.FLAG_EVERYTHING),
-    "over the token count": (Method.SARE_AND_COUNT, Method.TOKEN_COUNT),
-    "over all baselines": (Method.BASELINES_AND_SARE, Method.BASELINES),
-}
-
-
-def mean_gains(rankings):
-    return {
-        name: summarise(mean_draws(r.draws(more) - r.draws(less) for r in rankings))
-        for name, (more, less) in comparisons.items()
-    }
-
-
-gains = page.each(lambda ranking: mean_gains([ranking]), rankings)
-page.table("gains", gains, "What SARE adds to AUROC, with 95% intervals.")
+page.save("coefficients", fitted, "The weight of each standardised feature.")
 
 # %% tags=["hide-input"]
-means = {name: mean_gains(own.values()) for name, own in counted.items()}
-page.table("gains_mean", means, "The same, as means over each model's runs.")
+figure = plots.new_figure(4.6)
+if fitted:
+    table = pd.concat(
+        own.rename("weight")
+        .rename_axis("feature")
+        .reset_index()
+        .assign(model=run.model_title)
+        for run, own in fitted.items()
+    ).reset_index(drop=True)
+    ax = figure.subplots()
+    look = {"color": plots.GREEN, "alpha": 0.8, "linewidth": 0}
+    sns.scatterplot(table, x="weight", y="feature", style="model", ax=ax, **look)
+    ax.axvline(0, color=plots.GREY, linestyle="--", linewidth=1)
+    ax.set(
+        xlabel="change in the log odds of a wrong answer, for one standard deviation",
+        ylabel="",
+    )
+    plots.label_once(figure)
+caption = "Each dot is one run. Right of the dashed line, more of the feature points to a wrong answer."
+page.figure("coefficients", figure, caption)
 
 lines = []
-for name, own in counted.items():
-    found = clear(
-        {(run, test): gains[run][test] for run in own for test in comparisons}
+for name, own in by_model(fitted).items():
+    mean = pd.DataFrame(list(own.values())).mean()
+    heaviest = mean[mean.abs().nlargest(2).index]
+    listed = in_words(
+        f"*{feature}* ({weight:+.2f})" for feature, weight in heaviest.items()
     )
-    fair = {
-        run.dataset_title: gain
-        for (run, test), gain in found.items()
-        if test == "over all baselines"
-    }
-    parts = []
-    if helps := [dataset for dataset, gain in fair.items() if gain.value > 0]:
-        parts.append(f"SARE clearly adds to the baselines on {in_words(helps)}")
-    if hurts := [dataset for dataset in fair if dataset not in helps]:
-        parts.append(
-            f"adding SARE clearly makes the baselines worse on {in_words(hurts)}"
-        )
-    reading = (
-        "; ".join(parts)
-        or "adding SARE to the baselines makes no clear difference on any dataset"
-    )
-    lines.append(f"- In {name}, {reading}.")
-if lines:
-    page.say("Allowing for the number of a model's tests, by Holm's method:")
-    page.say("\n".join(lines))
+    lines.append(f"- In {name}, the largest mean weights are on {listed}.")
+page.say("\n".join(lines))
 
 # %% [markdown]
-# These answers hold for the models and data on this page. The intervals cover the choice of traces, and not the refitting of the detector,
-# so they are somewhat narrow for a small run.
+# Features that move together share their weight, and can even take opposite signs. So only a feature whose dots keep to one side, run after
+# run, says something about reasoning.

@@ -12,8 +12,9 @@
 # %% [markdown]
 # # How much does each choice matter?
 #
-# The paper's appendix drops the token count, and swaps F1 for AUPRC. We redraw those tables. Then we vary, one at a time,
-# the [choices that the paper leaves open](choices.md), and try the two shortcuts that it proposes for speed.
+# An *ablation* changes one part of a method, to see what that part was worth. The paper's appendix has two: it drops the token count from the
+# [SARE detector](glossary.md#sare-detector), and it scores by another metric. We redraw those tables. Then we vary the
+# [choices that the paper leaves open](choices.md), in case a result rests on one of ours, and try its two proposals for speed.
 
 # %% tags=["parameters"]
 model = None  # None: as the first chapter or the command was last asked
@@ -21,18 +22,17 @@ datasets = None
 energy = "energy"  # or another column of the steps, such as "energy_debiased"
 layers = None  # "FIRST:LAST", to sum energy over part of the depth
 K = 7  # number of reasoning states
-folds = 5  # of the cross-validation
-repeats = 3
+folds = 5  # of the cross-validation, which is not repeated here
 
 # %% tags=["hide-input"]
 import numpy as np
 import pandas as pd
-import seaborn as sns
 
 import sare_utils as sare
 from sare_utils.analysis import paper_tables
 from sare_utils.analysis.bootstrap import clear, holm, mean_draws, summarise
 from sare_utils.analysis.effect_sizes import spearman
+from sare_utils.analysis.eligibility import eligible
 from sare_utils.analysis.energies import beyond_length
 from sare_utils.analysis.features import ENERGY_FEATURES, STATE_FEATURES
 from sare_utils.analysis.methods import CONFIDENCES, Method
@@ -47,70 +47,77 @@ choices = sare.Choices(globals())
 page = sare.Page("06_ablations", choices)
 
 # %% [markdown]
-# ## Tables 5 to 7: without the token count
+# ## The paper's Tables 5 to 7, beside ours
 #
-# The protocol is the paper's, as in the last chapter.
+# Here SARE has its twelve features, and not the token count. The protocol is the paper's, as in [the last chapter](05_detection.ipynb): one
+# split of the traces, scored by [F1](glossary.md#f1). The last column is our addition.
 
 # %%
 splits = page.each(
     lambda run: Protocol(run.traces, run.steps, choices.analysis).split()
 )
-f1 = page.each(lambda split: split.table().loc["F1"], splits)
+metrics = page.each(lambda split: split.table(), splits)
+f1 = page.each(lambda table: table.loc["F1"], metrics)
 
-without_count = page.each(lambda row: row.drop(Method.SARE_AND_COUNT), f1)
-caption = "Tables 5 to 7, re-run: F1 with SARE's twelve features alone."
-page.table("tables_5_to_7", without_count, caption, digits=3)
+page.table(
+    "tables_5_to_7",
+    paper_tables.beside_printed(f1, 5, 6, 7),
+    "F1 for finding wrong answers, with SARE's twelve features alone.",
+    digits=3,
+    paper=["Table 5", "Table 6", "Table 7"],
+)
 
 # %% tags=["hide-input"]
-page.printed("F1", [5, 6, 7])
-page.say(f"{paper_tables.observations()['count']} That is in the paper's own tables.")
+seen = paper_tables.observations()
+text = f"The paper says that the token count consistently improves SARE. Set its Tables 1 to 3 against these, where a *cell* is one model on one dataset. {seen['count']}"
 if f1:
     change = [row[Method.SARE_AND_COUNT] - row[Method.SARE] for row in f1.values()]
-    page.say(f"In ours, the count changes F1 by {span(change, '+.3f')}.")
+    text += f" In our runs it changes F1 by {span(change, '+.3f')}."
+page.say(f"{text} One split cannot settle so small a matter, so we return to it below.")
 
 # %% [markdown]
-# ## Tables 8 to 10: AUPRC
+# ## The paper's Tables 8 to 10, beside ours
 #
-# AUPRC needs no threshold. A score that knows nothing gets about the error rate, which the last column shows.
+# [AUPRC](glossary.md#auprc) is the share of flags that are deserved, averaged over all thresholds. A score that knows nothing gets about the
+# model's error rate, which our last column shows.
 
 # %% tags=["hide-input"]
+auprc = page.each(lambda table: table.loc["AUPRC"], metrics)
 page.table(
     "tables_8_to_10",
-    page.each(lambda split: split.table().loc["AUPRC"].drop(Method.SARE), splits),
-    "Tables 8 to 10, re-run: AUPRC for finding wrong answers.",
+    paper_tables.beside_printed(auprc, 8, 9, 10),
+    "AUPRC for finding wrong answers, by the paper's protocol.",
     digits=3,
+    paper=["Table 8", "Table 9", "Table 10"],
 )
-page.printed("AUPRC", [8, 9, 10])
-
-# %% [markdown]
-# The same yardstick fits the paper's printed values.
-
-# %% tags=["hide-input"]
 printed = paper_tables.scores(8, 9, 10)[[Method.SARE_AND_COUNT, Method.LOG_PROBABILITY]]
 ax = plots.new_figure(3.2).subplots()
 page.figure(
     "auprc_printed",
     plots.against_error_rate(printed, paper_tables.error_rates(), "AUPRC", ax=ax),
-    "From the paper's Tables 4 and 8 to 10. The line is chance.",
+    "The paper's own numbers. Each dot is one of its models on one dataset, and a dot under the line is worse than guessing.",
 )
-seen = paper_tables.observations()
+page.say("Three things stand out in the paper's rows.")
 page.say("\n".join(f"- {seen[name]}" for name in ("signal", "zeros", "sign")))
 
 # %% [markdown]
-# ## The baselines' sign
+# ## Which way does confidence point?
 #
-# A confidence is high for *right* answers, and the task is to find *wrong* ones, so it has to be negated. We cannot tell whether the paper did.
-# We can show what each choice gives on our runs.
+# A confidence score is high for *right* answers, and the task is to find *wrong* ones, so it has to be negated. We cannot tell whether the
+# paper did that. We can show what each choice gives on our runs.
 
 
 # %%
 def both_signs(split):
-    def auprc(sign):
+    def mean_auprc(sign):
         scores = (sign * split.scores[name] for name in CONFIDENCES)
         return np.mean([split.metrics(score)["AUPRC"] for score in scores])
 
-    chance = split.metrics(split.scores[Method.FLAG_EVERYTHING])["AUPRC"]
-    return {"negated": auprc(1), "chance": chance, "left as it is": auprc(-1)}
+    return {
+        "negated": mean_auprc(1),
+        "guessing": split.wrong[split.test].mean(),
+        "left as it is": mean_auprc(-1),
+    }
 
 
 signs = page.each(both_signs, splits)
@@ -119,18 +126,22 @@ page.table("signs", signs, caption, digits=3)
 
 # %% tags=["hide-input"]
 if signs:
-    above = sum(row["negated"] > row["chance"] for row in signs.values())
-    below = sum(row["left as it is"] < row["chance"] for row in signs.values())
-    page.say(
-        f"Negated, confidence is above chance in {above} of {len(signs)} runs. "
-        f"Left as it is, it falls below chance in {below}."
-    )
+    above = sum(row["negated"] > row["guessing"] for row in signs.values())
+    below = sum(row["left as it is"] < row["guessing"] for row in signs.values())
+    sentence = f"Negated, confidence beats guessing in {above} of our {len(signs)} runs. Left as it is, it does worse than guessing in {below}."
+    if below > len(signs) / 2:
+        sentence += " That is the pattern in the paper's tables, so a missing minus sign could explain its weak baselines. It is a question for the authors."
+    page.say(sentence)
 
 # %% [markdown]
 # ## One choice at a time
 #
-# From here on we use the stricter test of the last chapter, on SARE's twelve features alone. We try other ways to define a step's energy,
-# other groups of features, and other reasoning states. None needs the model again, and every variant sees the same folds.
+# From here on we score SARE's twelve features by [AUROC](glossary.md#auroc), under one round of the last chapter's cross-validation. Each
+# variant changes one thing, and all see the same folds.
+#
+# The first variants define a step's energy in another way. Its first and last *terms* are those of the lowest and the highest pair of layers.
+# The paper does not say whether it counts the embedding as a layer, takes the last layer before or after the model's final normalisation, or
+# keeps the final-answer line in the last step.
 
 
 # %%
@@ -141,19 +152,22 @@ def other_energies(steps, analysis):
     if analysis.energy == "energy":  # the sum of the depth profile
         others["no first term"] = E - first
         others["no last term"] = E - last
-        others["neither end"] = E - first - last
-    others["length taken out"] = beyond_length(E, length)
-    others["step length for energy"] = length
+        others["no first or last term"] = E - first - last
+    others["step length taken out"] = beyond_length(E, length)
+    others["step length as the energy"] = length
     if analysis.is_papers_energy:  # these are stored only for the whole depth
         others["debiased CKA"] = steps["energy_debiased"]
-        others["embedding layer added"] = E + steps["embedding_term"]
-        others["before the final norm"] = E - last + steps["prenorm_term"]
-        others["answer line left out"] = steps["energy_without_answer"]
+        others["embedding as a layer"] = E + steps["embedding_term"]
+        others["before final normalisation"] = E - last + steps["prenorm_term"]
+        others["no final-answer line"] = steps["energy_without_answer"]
     return others
 
 
+analysis = choices.analysis.using(repeats=1)
+WITH_COUNT = "token count added"
+
+
 def variants(run):
-    analysis = choices.analysis
     cases = sare.Cases(run.traces, run.steps, analysis=analysis)
     usual, score = cases.folds(), cases.out_of_fold
 
@@ -162,11 +176,12 @@ def variants(run):
         scores[name] = score(usual, cases.energy_features(other), keep=STATE_FEATURES)
     scores["energy features only"] = score(usual, keep=ENERGY_FEATURES)
     scores["state features only"] = score(usual, keep=STATE_FEATURES)
-    scores[Method.SARE_AND_COUNT] = score(usual, cases.traces["n_tokens"])
-    scores["states from all traces"] = score(cases.folds(pooled_states=True))
+    scores[WITH_COUNT] = score(usual, cases.traces["n_tokens"])
+    scores["states fitted on all traces"] = score(cases.folds(pooled_states=True))
     for k in (max(1, K // 2), 2 * K):
-        scores[f"K = {k}"] = score(cases.under(analysis.using(K=k)).folds())
-    return Ranking(cases.wrong, scores, cases.groups)
+        other = cases.under(analysis.using(K=k))
+        scores[f"{k} reasoning states"] = score(other.folds())
+    return Ranking(cases.wrong, scores, cases.groups, analysis.folds)
 
 
 def mean_changes(rankings):
@@ -180,129 +195,135 @@ def mean_changes(rankings):
 
 
 rankings = page.each(variants)
-changes = page.each(lambda ranking: mean_changes([ranking]), rankings)
-figure = plots.interval_panels(
-    plots.by_dataset(changes), label="change in AUROC", null=0
+counted = by_model(page.counted({run: rankings[run] for run in eligible(rankings)}))
+changes = page.each(lambda own: mean_changes(list(own.values())), counted)
+print(
+    f"The means are over {sum(map(len, counted.values()))} of {len(choices.runs)} runs."
 )
-caption = "The change in AUROC from SARE's default, with 95% intervals."
-page.save("variants", changes, caption)
-page.figure("variants", figure, caption)
 
 # %% tags=["hide-input"]
-columns, corrected, lines = {}, {}, []
-for name, own in by_model(page.counted(rankings)).items():
-    columns[name] = means = mean_changes(list(own.values()))
+rows = next(iter(changes.values()), {})
+figure = plots.new_figure(1.3 + len(rows) * (0.14 + 0.08 * len(changes)))
+if changes:
+    colours = dict.fromkeys(rows, plots.GREEN)
+    plots.intervals(
+        changes, ax=figure.subplots(), label="change in AUROC", null=0, colours=colours
+    )
+    plots.label_once(figure)
+caption = "What each variant changes, as a mean over each model's runs, with 95% intervals. Right of the dashed line, it does better than our default."
+page.figure("variants", figure, caption)
+page.save("variants_mean", pd.DataFrame(changes), "Mean change in AUROC.", digits=3)
+of_runs = {run: mean_changes([ranking]) for run, ranking in rankings.items()}
+page.save("variants", of_runs, "The change in AUROC, in each run.", digits=3)
+
+corrected, lines = {}, []
+for name, means in changes.items():
     corrected[name] = holm({variant: mean.p for variant, mean in means.items()})
     moved = [
         f"*{variant}* ({mean.value:+.3f})" for variant, mean in clear(means).items()
     ]
-    default = summarise(
-        mean_draws(ranking.draws(Method.SARE) for ranking in own.values())
-    )
+    default = mean_draws(r.draws(Method.SARE) for r in counted[name].values())[0]
     reading = (
-        f"These variants clearly move it: {in_words(moved)}."
+        f"It is clearly moved by {in_words(moved)}."
         if moved
         else "No variant clearly moves it."
     )
-    lines.append(f"- In {name}, the default's mean AUROC is {default}. {reading}")
+    lines.append(f"- In {name}, the default's AUROC is {default:.2f}. {reading}")
+page.save("variants_p", pd.DataFrame(corrected), "Corrected p-values.", digits=3)
 if lines:
-    caption = "The same changes, as means over each model's runs."
-    page.table("variants_mean", pd.DataFrame(columns), caption, digits=3)
-    page.save(
-        "variants_p", pd.DataFrame(corrected), "Their corrected p-values.", digits=3
-    )
     page.say("Allowing for the number of variants, by Holm's method:")
     page.say("\n".join(lines))
+    counts = [
+        f"{means[WITH_COUNT].text(3)} in {name}" for name, means in changes.items()
+    ]
+    page.say(
+        f"Adding the token count changes AUROC by {in_words(counts)}. The best of many variants flatters a method by luck alone, "
+        "so test any favourite on new traces."
+    )
+    page.summary(
+        f"We tried {len(rows)} variants of the SARE detector, and scored each by AUROC, where guessing gets 0.5."
+    )
+    page.summary("\n".join(lines))
 
 # %% [markdown]
-# One of those variants tests a claim of the paper: that the token count adds to SARE.
-
-# %%
-page.verdict("count_gain", rankings)
-
-# %% [markdown]
-# The intervals leave out the noise of refitting, and the best of many variants will flatter the method by luck alone. Read this as a map of what matters, and test any favourite on new traces.
-#
 # ## Which traces, and which grader?
 #
-# Two choices change the cases themselves, so their results are not paired with the default's.
+# We grade with our own grader, and leave out traces that give no final answer. The paper's grader calls some other traces wrong, and the paper
+# keeps every trace. Here is SARE's AUROC under each choice.
 
 
 # %% tags=["hide-input"]
 def auroc_on(run, **selection):
-    cases = sare.Cases(run.traces, run.steps, analysis=choices.analysis, **selection)
+    cases = sare.Cases(run.traces, run.steps, analysis=analysis, **selection)
     if np.array_equal(cases.wrong, rankings[run].wrong):
         return rankings[run].estimate(Method.SARE)
     scores = {Method.SARE: cases.out_of_fold(cases.folds())}
-    return Ranking(cases.wrong, scores, cases.groups).estimate(Method.SARE)
+    ranking = Ranking(cases.wrong, scores, cases.groups, analysis.folds)
+    return ranking.estimate(Method.SARE)
 
 
 def selections(run):
     return {
-        "default": auroc_on(run),
+        "our default": rankings[run].estimate(Method.SARE),
         "the paper's grader": auroc_on(run, grader="correct_paper"),
         "with unanswered traces": auroc_on(run, every_trace=True),
     }
 
 
-page.table(
-    "selections",
-    page.each(selections, {run: run for run in rankings}),
-    "SARE's AUROC on each choice of cases, with 95% intervals.",
-)
-traces = pd.concat([run.traces.dropna(subset="correct") for run in choices.runs])
-page.say(
-    f"Of {len(traces):,} graded traces, the graders differ on {(traces['correct'] != traces['correct_paper']).sum()}, "
-    f"and a final answer is missing from {(~traces['parsed']).sum()}."
-)
+selected = page.each(selections, {run: run for run in rankings})
+page.table("selections", selected, "SARE's AUROC, with 95% intervals.")
+if selected:
+    others = [
+        (row["our default"], other)
+        for row in selected.values()
+        for other in list(row.values())[1:]
+    ]
+    inside = sum(
+        default.low <= other.value <= default.high for default, other in others
+    )
+    page.say(
+        f"Of these {len(others)} other results, {inside} lie within the interval of their run's default. "
+        "Those differ from it by no more than a new sample of traces might."
+    )
 
 # %% [markdown]
-# ## bfloat16 against float32
+# ## Does rounding reach the energy?
 #
-# A model usually runs in bfloat16, which keeps two or three decimal digits. Does that rounding reach the energy?
+# A model usually runs in bfloat16, a number format that keeps only two or three digits. We measure the same steps in it and in float32, which
+# keeps seven.
 
 # %% tags=["hide-input"]
 source, studied = choices.studied("study")
 error = (studied["energy_bfloat16"] / studied["energy"] - 1).abs()
 page.say(
-    f"This section and the next need the model again. They use the first {studied['id'].nunique()} traces "
-    f"({len(studied)} steps) of {source.label}, read once in each precision."
+    f"This section and the next use the first {studied['id'].nunique()} traces ({len(studied)} steps) of {source.label}."
 )
 ax = plots.new_figure(2.8).subplots()
-ax.scatter(studied["norm_ratio"], 100 * error.clip(1e-5), s=14, alpha=0.6, lw=0)
-ax.set(xscale="log", xlabel="the step's largest token norm over its median one")
+look = {"s": 16, "alpha": 0.6, "lw": 0, "color": plots.GREEN}
+ax.scatter(studied["norm_ratio"], 100 * error.clip(1e-5), **look)
+ax.set(xscale="log", xlabel="norm of the step's largest hidden state, over the median")
 ax.set(yscale="log", ylabel="error in energy (%)")
 plots.plain_log(ax.xaxis)
 ax.yaxis.set_major_formatter("{x:g}")
-page.figure(
-    "rounding",
-    ax,
-    "Each dot is a step. The further right it is, the more one token's hidden state dwarfs the others.",
-)
+caption = "Each dot is a step. The further right it is, the more one token's hidden state dwarfs the others. Errors under 0.001% are drawn at that value."
+page.figure("rounding", ax, caption)
+
+agreement = spearman(studied["energy"], studied["energy_bfloat16"])
+matters = "does not change" if agreement > 0.99 else "can change"
 page.say(
-    f"The error is {error.median():.2%} at the median and {error.max():.1%} at worst. The two precisions rank the steps "
-    f"with a Spearman correlation of {spearman(studied['energy'], studied['energy_bfloat16']):.3f}."
+    f"The error is {error.median():.2%} at the median and {error.max():.1%} at worst, and the two formats' energies have a rank correlation "
+    f"of {agreement:.3f}. So rounding {matters} the broad order of the steps."
 )
-towering = studied["norm_ratio"] > 2 * studied["norm_ratio"].median()
-if towering.any():
-    energies = studied["energy"].groupby(towering).median()
-    errors = error.groupby(towering).median()
-    page.say(
-        f"In {towering.sum()} of the steps, one token's hidden state stands out over twice as far as usual. "
-        "Such a token fills the Gram matrix, so the layers where it swells and shrinks each look like a great change. "
-        f"There, median energy is {energies[True]:.2f} and median error {errors[True]:.2%}, "
-        f"against {energies[False]:.2f} and {errors[False]:.2%} in the rest."
-    )
 
 # %% [markdown]
-# ## The paper's two shortcuts
+# ## Are the paper's two shortcuts worth taking?
 #
-# The paper suggests *layer subsampling* and *mini-batch CKA* to make SARE cheaper.
+# The paper proposes two ways to make SARE cheaper. *Layer subsampling* keeps one layer in every few, and sums 1 - CKA between those.
+# *Mini-batch CKA* shuffles a step's tokens into small batches, and pools debiased CKA over them ([Nguyen et al.](references.md)), so we judge it
+# against the debiased energy.
 #
-# For the first, we keep every few layers and sum 1 - CKA between those. For the second, we shuffle a step's tokens into small batches,
-# and pool the debiased estimator over them ([Nguyen et al.](references.md)). That estimates the debiased energy, so we judge it against that.
-#
-# A Gram matrix of $n$ tokens in $d$ dimensions takes $n^2 d$ multiplications. We count cost in those.
+# Both save work on the [Gram matrices](glossary.md#gram-matrix). One of $n$ tokens in $d$ dimensions takes $n^2 d$ multiplications, and we count
+# cost in those.
 
 # %%
 n_tokens, depth = studied["n_tokens"], source.manifest["n_layers"]
@@ -311,9 +332,9 @@ full_cost = depth * (n_tokens**2).sum()
 
 def judged(estimate, truth, cost):
     return {
-        "cost, %": 100 * cost / full_cost,
-        "median error, %": 100 * (estimate / truth - 1).abs().median(),
-        "Spearman": spearman(estimate, truth),
+        "% of the full cost": 100 * cost / full_cost,
+        "median error (%)": 100 * (estimate / truth - 1).abs().median(),
+        "rank correlation": spearman(estimate, truth),
     }
 
 
@@ -330,23 +351,33 @@ for batch in BATCHES:
         studied[f"batch_{batch}"], studied["energy_debiased"], cost
     )
 
-caption = "Each shortcut's cost, error, and rank correlation with the full measure."
+caption = "Each shortcut against the full measure."
 page.table("economies", rows, caption)
 
 # %% tags=["hide-input"]
-points = pd.DataFrame(rows).T.rename_axis(["shortcut", "size"]).reset_index()
-ax = plots.new_figure(2.9).subplots()
-sns.lineplot(
-    points, x="cost, %", y="median error, %", hue="shortcut", marker="o", ax=ax
-)
-for size, x, y in points[["size", "cost, %", "median error, %"]].to_numpy():
-    ax.annotate(size, (x, y), xytext=(5, 5), textcoords="offset points")
+points = pd.DataFrame(rows).T
+ax = plots.new_figure(3).subplots()
+for (shortcut, own), marker in zip(points.groupby(level=0), "os", strict=True):
+    costs, agreements = own["% of the full cost"], own["rank correlation"]
+    ax.plot(costs, agreements, marker=marker, label=shortcut)
+    for (_, size), x, y in zip(own.index, costs, agreements, strict=True):
+        ax.annotate(size, (x, y), xytext=(6, -12), textcoords="offset points")
 ax.set(xlabel="cost of the Gram matrices (% of the full cost)", xlim=(0, 100))
+ax.set(ylabel="rank correlation with\nthe full measure")
 ax.margins(y=0.15)
-page.figure("economies", ax, "What each shortcut saves, and what it loses.")
+ax.legend()
+page.figure(
+    "economies",
+    ax,
+    "What each shortcut saves, and how well it keeps the order of the steps. Up and to the left is better.",
+)
+
 forward = studied["parameters"][0] * n_tokens.sum()
+share = studied["width"][0] * full_cost / forward
 page.say(
-    "Neither shortens the forward pass, which takes about one multiplication for each parameter and token. "
-    f"Beside that, the Gram matrices cost {studied['width'][0] * full_cost / forward:.2%} as much, "
-    "and that is all that either shortcut could save."
+    "Neither shortens the model's forward pass, which takes about one multiplication for each parameter and token. "
+    f"The Gram matrices cost {share:.2%} as much as that pass, and that is all that either shortcut could save."
+)
+page.summary(
+    f"In {source.model_title}, the paper's two shortcuts could save at most {share / (1 + share):.2%} of the work of measuring."
 )

@@ -1,16 +1,13 @@
 """The paper's claims. Each is a statistic, a control and a rule."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
-import numpy as np
-
 from sare_utils.analysis import findings, paper_tables
-from sare_utils.analysis.findings import Finding
+from sare_utils.analysis.findings import Findings
 from sare_utils.analysis.methods import CONFIDENCES, Method
 from sare_utils.analysis.ranking import FEW
-from sare_utils.store.run import Run
 
 _TRACES = f"a run with {2 * FEW} measured traces"
 _ANSWERS = f"a run with {FEW} right and {FEW} wrong answers"
@@ -19,7 +16,10 @@ _NO_NUMBER = "Figures 1 to 3, with no number"
 
 @dataclass(frozen=True, kw_only=True)
 class Claim:
-    """One of the paper's claims: what to show of it, and how it is tested."""
+    """One of the paper's claims: what to show of it, and how it is tested.
+
+    It holds where the statistic is above its *bar*: the control plus the `allowance`.
+    """
 
     title: str
     chapter: str  # the one that tests it
@@ -27,82 +27,115 @@ class Claim:
     unit: str
     statistic: str
     control: str
-    rule: str = "be above the control"
+    allowance: float = 0
     needs: str
+    digits: int = 2
 
     evidence: str  # the attribute of a run's `Evidence` that `find` takes
-    find: Callable[..., Finding]
-    dataset: str | None = None  # if the claim is about just one
-    combine: Callable[[Mapping[Run, Finding]], tuple[Finding, list[Run]]] = findings.mean_over_runs
-    excess: Callable[[np.ndarray, np.ndarray], np.ndarray] = np.subtract  # above 0 where the claim holds
+    find: Callable[..., Findings]
+    compares_models: bool = False  # `find` also takes other models' evidence on the same dataset
+
+    @property
+    def rule(self) -> str:
+        """What the statistic must do."""
+        if self.allowance > 0:
+            return f"be over {self.allowance} above the control"
+        if self.allowance < 0:
+            return f"be less than {-self.allowance} below the control"
+        return "be above the control"
 
 
 @cache
 def claims() -> dict[str, Claim]:
     """Every claim that the book tests, by its key."""
     f1 = paper_tables.scores(1, 2, 3)
-    matched = (f1[Method.SARE_AND_COUNT] >= f1[CONFIDENCES].max(axis=1)).sum()
-    gain = (f1[Method.SARE_AND_COUNT] - paper_tables.scores(5, 6, 7)[Method.SARE]).mean()
-    middles = [(low + high) / 2 for low, high in paper_tables.ENERGY_RANGES.values()]
-    zero = f1.xs("StrategyQA", level="dataset")[CONFIDENCES].to_numpy().mean()
+    confidence = f1[CONFIDENCES].max(axis=1)
+    matched = (f1[Method.SARE_AND_COUNT] >= confidence).sum()
+    beaten = (paper_tables.scores(5, 6, 7)[Method.SARE] > confidence.clip(f1[Method.TOKEN_COUNT])).sum()
+    lows, highs = zip(*paper_tables.ENERGY_RANGES.values(), strict=True)
+    widths = [high - low for low, high in paper_tables.ENERGY_RANGES.values()]
     return {
         "non_uniform": Claim(
-            title="Energy is highly non-uniform across states",
+            title="Energy is highly non-uniform across kinds of step",
             chapter="04_profiles",
             printed=_NO_NUMBER,
             unit="Share of variance",
-            statistic="the share of energy's variance that lies between states",
-            control="random states, with the bar 0.06 higher",
-            rule="be over 0.06 above the control, a medium effect by convention",
+            statistic="the share of energy's variance that lies between kinds of step",
+            control="random groups",
+            allowance=0.06,  # a medium effect, by convention
             needs=_TRACES,
+            digits=3,
             evidence="steps",
             find=findings.non_uniform,
-            excess=lambda ours, control: ours - control - 0.06,
+        ),
+        "phases": Claim(
+            title="Energy jumps between phases",
+            chapter="04_profiles",
+            printed=_NO_NUMBER,
+            unit="Ratio of jumps",
+            statistic="energy's mean jump at a change of reasoning state, over its mean jump within one",
+            control="equal jumps",
+            needs=f"{_TRACES}, {FEW} changes of reasoning state and {FEW} moves within one",
+            evidence="steps",
+            find=findings.phases,
+        ),
+        "roles": Claim(
+            title="Reasoning states are semantic roles",
+            chapter="03_states",
+            printed="Examples, with no number",
+            unit="Share named right",
+            statistic="how often a step's words and the token count together name its reasoning state",
+            control="the token count alone",
+            allowance=0.02,
+            needs=f"{_TRACES} and two reasoning states",
+            digits=3,
+            evidence="guesses",
+            find=findings.roles,
         ),
         "extremes": Claim(
-            title="Finding 1: the first and last states hold the extremes",
+            title="The first and last stages hold the extremes",
             chapter="04_profiles",
             printed=_NO_NUMBER,
             unit="Share of extremes",
-            statistic="how often the highest or lowest mean energy falls in the first or last state",
-            control="shuffled energies",
-            needs=f"{_TRACES} and three states",
+            statistic="how often a trace's highest or lowest energy lies in its first or last stage",
+            control="chance",
+            needs=f"{_TRACES} of three steps or more",
             evidence="steps",
             find=findings.extremes,
         ),
         "low_endings": Claim(
-            title="Finding 2: wrong answers end on less energy",
+            title="Wrong traces end on less energy",
             chapter="04_profiles",
             printed=_NO_NUMBER,
             unit="AUROC",
-            statistic="the AUROC of low energy in the last step",
+            statistic="the chance that a wrong trace has less energy near its end than a right one",
             control="chance",
             needs=_ANSWERS,
             evidence="steps",
             find=findings.low_endings,
         ),
         "model_ranges": Claim(
-            title="Finding 3: each model has its own range",
+            title="Models differ in their range of energy",
             chapter="04_profiles",
-            printed=f"Mid-ranges differ {max(middles) / min(middles):.1f}-fold",
-            unit="Ratio",
-            statistic="mean energy in the highest model over that in the lowest",
-            control="between datasets",
-            needs=f"two models on one dataset and one of them on another, with {2 * FEW} traces each",
+            printed=f"Widths differ up to {max(widths) / min(widths):.1f}-fold",
+            unit="Ratio of widths",
+            statistic="the width of one model's range of energy over another's",
+            control="traces shuffled between the models",
+            needs=f"{_TRACES}, and another model's on the same dataset",
             evidence="steps",
-            find=findings.mean_energy,
-            combine=findings.between_models,
+            find=findings.model_ranges,
+            compares_models=True,
         ),
-        "roles": Claim(
-            title="States are semantic roles",
-            chapter="03_states",
-            printed="Examples, with no number",
-            unit="Share named from words",
-            statistic="how often a classifier that sees only a step's words names its state",
-            control="named from the tokens so far",
-            needs=f"{_TRACES} and two states",
-            evidence="guesses",
-            find=findings.roles,
+        "scale": Claim(
+            title=f"Energies span {min(lows):g} to {max(highs):g}",
+            chapter="04_profiles",
+            printed=f"{min(lows):g} to {max(highs):g}, over three models",
+            unit="Mean energy",
+            statistic="the mean energy of a step",
+            control="the least that the paper prints",
+            needs=_TRACES,
+            evidence="steps",
+            find=findings.scale,
         ),
         "against_confidence": Claim(
             title="SARE matches or beats confidence",
@@ -110,36 +143,23 @@ def claims() -> dict[str, Claim]:
             printed=f"By F1, in {matched} of {len(f1)} cells",
             unit="AUROC",
             statistic="the AUROC of SARE with the token count",
-            control="confidence scores",
-            rule="be no more than 0.02 below the mean of the four scores",
-            needs=_ANSWERS,
-            evidence="ranking",
+            control="the mean of the four confidence scores",
+            allowance=-0.02,
+            needs=f"{_ANSWERS}, on which SARE or confidence is clearly above chance",
+            digits=3,
+            evidence="rankings",
             find=findings.against_confidence,
-            excess=lambda ours, control: ours - control + 0.02,
         ),
-        "count_gain": Claim(
-            title="The token count adds to SARE",
-            chapter="06_ablations",
-            printed=f"Mean F1 changes by {gain:z.3f}",
-            unit="AUROC",
-            statistic="the AUROC of SARE with the token count",
-            control="SARE alone",
-            needs=_ANSWERS,
-            evidence="ranking",
-            find=findings.count_gain,
-        ),
-        "zeros": Claim(
-            title="Confidence scores zero on StrategyQA",
+        "beyond_surface": Claim(
+            title="Geometry tells more than surface signals",
             chapter="05_detection",
-            printed=f"F1 of {zero:.3f}",
-            unit="F1",
-            statistic="the four confidence scores' mean F1, by the paper's protocol",
-            control="flag everything",
-            rule="be under 0.05",
-            needs=f"a run on StrategyQA with {FEW} right and {FEW} wrong answers",
-            evidence="split",
-            find=findings.zeros,
-            dataset="strategyqa",
-            excess=lambda ours, control: 0.05 - ours,
+            printed=f"By F1, above every baseline in {beaten} of {len(f1)} cells",
+            unit="AUROC",
+            statistic="the AUROC of length, confidence and SARE together",
+            control="length and confidence alone",
+            needs=_ANSWERS,
+            digits=3,
+            evidence="rankings",
+            find=findings.beyond_surface,
         ),
     }

@@ -1,6 +1,7 @@
 """Predict wrong answers from a trace's features, under cross-validation."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -13,7 +14,17 @@ from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from sare_utils.analysis.energies import with_energy
+from sare_utils.analysis.energies import (
+    AS_DEFINED,
+    BEYOND_LENGTH,
+    RANKS,
+    TREATMENTS,
+    WITHOUT_EITHER,
+    WITHOUT_OUTLIERS,
+    beyond_length,
+    with_energy,
+    without_outliers,
+)
 from sare_utils.analysis.features import (
     ENERGY_FEATURES,
     STATE_FEATURES,
@@ -24,7 +35,7 @@ from sare_utils.analysis.features import (
 from sare_utils.analysis.methods import Method
 from sare_utils.analysis.options import Analysis, FeatureFunction
 from sare_utils.analysis.ranking import Ranking, require_both_classes
-from sare_utils.analysis.states import fit_states, spectra_of
+from sare_utils.analysis.states import States, fit_states, spectra_of
 from sare_utils.errors import CannotCompute, SareError
 from sare_utils.store.comparing import with_verdict_columns
 
@@ -82,15 +93,42 @@ class Cases:
         owner = pd.Index(self.traces["id"]).get_indexer(steps["id"])
         order = np.lexsort([steps["step"].to_numpy(), owner])
         order = order[owner[order] >= 0]
-        self.steps, self._owner = steps.iloc[order], owner[order]
-        self._spans = list(pairwise(np.searchsorted(self._owner, np.arange(len(self.traces) + 1)).tolist()))
-        self._spectra = spectra_of(self.steps)
+        self._use_steps(steps.iloc[order], owner[order])
+        self._clustered = self._spectra, self.steps["step"].to_numpy(int), self._owner
+        self._fitted: dict[bytes, States] = {}
+        self._treated: dict[str, Cases] = {}
+        self._without_length = False
+
+    def _use_steps(self, steps: pd.DataFrame, owner: np.ndarray) -> None:
+        self.steps, self._owner = steps, owner
+        self._spans = list(pairwise(np.searchsorted(owner, np.arange(len(self.traces) + 1)).tolist()))
+        self._spectra = spectra_of(steps)
         self._energy_features: np.ndarray | None = None
         self._features_by_path: dict[tuple[int, bytes], Mapping[str, float]] = {}
 
     def under(self, analysis: Analysis) -> "Cases":
         """The same traces and steps, by another `analysis`."""
-        return self if analysis is self.analysis else Cases(*self._given, analysis=analysis)
+        return self if analysis == self.analysis else Cases(*self._given, analysis=analysis)
+
+    def treated(self, treatment: str) -> "Cases":
+        """The same traces, folds and reasoning states, under a `treatment` of outliers or of length.
+
+        To take length out, every feature and baseline loses what the trace's token count predicts of it.
+        """
+        if treatment not in TREATMENTS:
+            raise SareError(f"There is no treatment {treatment}. There are: {', '.join(TREATMENTS)}.")
+        if treatment not in self._treated:
+            cases = copy(self.treated(WITHOUT_OUTLIERS) if treatment == WITHOUT_EITHER else self)
+            cases._treated = {}
+            if treatment in (BEYOND_LENGTH, WITHOUT_EITHER):
+                cases._without_length = True
+            elif treatment != AS_DEFINED:
+                ranks = self.steps["energy"].rank(pct=True)
+                energy = ranks if treatment == RANKS else without_outliers(self.steps, self.analysis)
+                kept = energy.notna().to_numpy()
+                cases._use_steps(self.steps.assign(energy=energy)[kept], self._owner[kept])
+            self._treated[treatment] = cases
+        return self._treated[treatment]
 
     def by_trace(self, values: np.ndarray) -> list[np.ndarray]:
         """`values`, which has a row for each step, split by trace."""
@@ -98,15 +136,24 @@ class Cases:
 
     def states(self, fit_on: np.ndarray | None = None) -> np.ndarray:
         """Each step's reasoning state, with the clusterer fitted on the traces `fit_on`, or on all."""
-        seen = slice(None) if fit_on is None else np.isin(self._owner, fit_on)
-        positions, analysis = self.steps["step"].to_numpy(int), self.analysis
-        states = fit_states(self._spectra[seen], positions[seen], analysis.K, analysis.clusterer)
-        return states.assign(self._spectra)
+        spectra, positions, owner = self._clustered
+        seen = np.ones(len(owner), bool) if fit_on is None else np.isin(owner, fit_on)
+        if (key := seen.tobytes()) not in self._fitted:
+            k, clusterer = self.analysis.K, self.analysis.clusterer
+            self._fitted[key] = fit_states(spectra[seen], positions[seen], k, clusterer)
+        return self._fitted[key].assign(self._spectra)
 
     def features(self, states: np.ndarray) -> pd.DataFrame:
         """A row of features for each trace, given its steps' `states`. A trace with no steps has zeros."""
-        if self.analysis.features is not None:
-            return self._own_features(self.analysis.features, states)
+        own = self.analysis.features
+        features = self._papers_features(states) if own is None else self._own_features(own, states)
+        return self._beyond_length(features) if self._without_length else features
+
+    def _beyond_length(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Rounded, or scaling would blow up what rounding errors leave of a constant column."""
+        return beyond_length(table, self.traces["n_tokens"]).round(9)
+
+    def _papers_features(self, states: np.ndarray) -> pd.DataFrame:
         if self._energy_features is None:
             self._energy_features = self.energy_features()
         of_states = [state_features(tuple(path.tolist())) for path in self.by_trace(states)]
@@ -144,9 +191,11 @@ class Cases:
 
     def baselines(self) -> dict[Method, np.ndarray]:
         """The paper's five baselines, each turned so that higher means wrong."""
-        return {
-            name: sign * self.traces[column].to_numpy(float) for name, (column, sign) in BASELINES.items()
-        }
+        table = pd.DataFrame({name: sign * self.traces[column] for name, (column, sign) in BASELINES.items()})
+        if self._without_length:
+            table = self._beyond_length(table)
+            table[Method.TOKEN_COUNT] = 0
+        return {name: table[name].to_numpy(float) for name in BASELINES}
 
     def folds(self, pooled_states: bool = False) -> list[Fold]:
         """Repeated stratified folds. States come from a fold's training traces, or all if `pooled_states`."""

@@ -1,33 +1,36 @@
-"""What one run says of each of the paper's claims: a statistic, and its control.
+"""What one run says of each of the paper's claims: a statistic and its control, in each way of testing it.
 
 A chapter passes its own definition of a statistic, so that an edit there reaches the verdict.
 A run that cannot say raises `CannotCompute`.
 """
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from sare_utils.analysis import effect_sizes
-from sare_utils.analysis.bootstrap import RESAMPLES, Bootstrap, mean_draws
+from sare_utils.analysis import effect_sizes, paper_tables
+from sare_utils.analysis.bootstrap import RESAMPLES, Bootstrap, cover_training, mean_draws, summarise
+from sare_utils.analysis.energies import AS_DEFINED, RANKS, TREATMENTS
 from sare_utils.analysis.methods import CONFIDENCES, Method
-from sare_utils.analysis.paper_protocol import Split
 from sare_utils.analysis.ranking import FEW, Ranking, require_both_classes
 from sare_utils.errors import CannotCompute
-from sare_utils.store.comparing import by_model
-from sare_utils.store.run import Run
-
-Statistic = Callable[[pd.DataFrame, str], np.ndarray]  # steps and one of their columns, to draws
 
 
 class Finding(NamedTuple):
-    """Draws of a statistic, of its control, and of the statistic once step length is taken out."""
+    """Draws of a statistic and of its control, from the same resamples."""
 
     ours: np.ndarray
     control: np.ndarray
-    beyond_length: np.ndarray | None = None
+
+
+# By reading of the claim, and then by treatment of energy.
+Findings: TypeAlias = dict[str, dict[str, Finding]]
+ONLY_READING = ""
+STAGES = {"by reasoning state": "state", "by position": "position"}
 
 
 def _constant(value: float) -> np.ndarray:
@@ -39,82 +42,118 @@ def _require_traces(steps: pd.DataFrame) -> None:
         raise CannotCompute(f"it needs {2 * FEW} measured traces, and has {traces}")
 
 
-def non_uniform(steps: pd.DataFrame, statistic: Statistic = effect_sizes.share_between_states) -> Finding:
+def _each_way(
+    find: Callable[[Any, str], tuple[np.ndarray, np.ndarray]],
+    readings: Mapping[str, Any],
+    treatments: Iterable[str] = TREATMENTS,
+) -> Findings:
+    """`find(reading, treatment)` for each pair. A reading that the run is too small for is left out."""
+    found = {}
+    for name, reading in readings.items():
+        with suppress(CannotCompute):
+            own = {treatment: Finding(*find(reading, treatment)) for treatment in treatments}
+            if all(np.isfinite(finding).all() for finding in own.values()):
+                found[name] = own
+    return found
+
+
+def non_uniform(steps: pd.DataFrame, statistic: Callable[..., Any] = effect_sizes.share_between) -> Findings:
     _require_traces(steps)
-    chance = (steps["state"].nunique() - 1) / (len(steps) - 1)
-    return Finding(statistic(steps, "energy"), _constant(chance), statistic(steps, "energy_beyond_length"))
+
+    def find(by: str, column: str) -> Finding:
+        chance = (steps[by].nunique() - 1) / (steps[column].count() - 1)
+        return Finding(statistic(steps, column, by), _constant(chance))
+
+    return _each_way(find, STAGES)
 
 
-def extremes(steps: pd.DataFrame, statistic: Statistic = effect_sizes.extremes_at_the_ends) -> Finding:
+def phases(steps: pd.DataFrame, statistic: Callable[..., Any] = effect_sizes.jump_ratio) -> Findings:
     _require_traces(steps)
-    if steps["state"].nunique() < 3:
-        raise CannotCompute("it needs three states")
-    chance = effect_sizes.extremes_by_chance(steps)
-    return Finding(statistic(steps, "energy"), _constant(chance), statistic(steps, "energy_beyond_length"))
+    change = steps.groupby("id")["state"].diff().dropna()
+    if min((change == 0).sum(), (change != 0).sum()) < FEW:
+        return {}
+    return _each_way(lambda _, column: (statistic(steps, column), _constant(1)), {ONLY_READING: None})
 
 
-def low_endings(
-    steps: pd.DataFrame, statistic: Callable[[pd.DataFrame, list[str]], Ranking] = effect_sizes.low_endings
-) -> Finding:
-    ranking = statistic(steps, ["energy", "energy_beyond_length"])
-    require_both_classes(ranking.wrong, FEW)
-    return Finding(ranking.draws("energy"), _constant(0.5), ranking.draws("energy_beyond_length"))
-
-
-def mean_energy(steps: pd.DataFrame) -> Finding:
-    """It has no control by itself: `between_models` makes one from several runs."""
-    _require_traces(steps)
-    return Finding(Bootstrap(steps).mean(steps["energy"]), _constant(np.nan))
-
-
-def roles(guesses: pd.DataFrame) -> Finding:
+def roles(guesses: pd.DataFrame) -> Findings:
     _require_traces(guesses)
     mean = Bootstrap(guesses).mean
-    return Finding(mean(guesses["by_words"]), mean(guesses["by_count"]))
+    shares = (cover_training(mean(guesses[clue])) for clue in ("by_both", "by_count"))
+    return {ONLY_READING: {AS_DEFINED: Finding(*shares)}}
 
 
-def against_confidence(ranking: Ranking) -> Finding:
-    require_both_classes(ranking.wrong, FEW)
-    return Finding(ranking.draws(Method.SARE_AND_COUNT), mean_draws(map(ranking.draws, CONFIDENCES)))
+def extremes(
+    steps: pd.DataFrame, statistic: Callable[..., Any] = effect_sizes.extremes_at_the_ends
+) -> Findings:
+    def find(by: str, column: str) -> Finding:
+        own = steps.dropna(subset=column)
+        _require_traces(own[own.groupby("id")[by].transform("nunique") > 2])
+        return statistic(steps, column, by)
+
+    return _each_way(find, STAGES | {"by position": "step"})
 
 
-def count_gain(ranking: Ranking) -> Finding:
-    require_both_classes(ranking.wrong, FEW)
-    return Finding(ranking.draws(Method.SARE_AND_COUNT), ranking.draws(Method.SARE))
+def low_endings(steps: pd.DataFrame, statistic: Callable[..., Ranking] = effect_sizes.low_energy) -> Findings:
+    def find(junction: pd.DataFrame, column: str) -> Finding:
+        ranking = statistic(junction, column)
+        require_both_classes(ranking.wrong, FEW)
+        draws = ranking.draws(column)
+        return Finding(draws, np.full_like(draws, 0.5))
+
+    junctions = {"in the last step": effect_sizes.last_steps, "in late states": effect_sizes.late_states}
+    return _each_way(find, {name: select(steps) for name, select in junctions.items()})
 
 
-def zeros(split: Split) -> Finding:
-    require_both_classes(split.wrong, FEW)
-    return Finding(mean_draws(map(split.f1_draws, CONFIDENCES)), split.f1_draws(Method.FLAG_EVERYTHING))
+def model_ranges(
+    steps: pd.DataFrame,
+    others: Mapping[str, pd.DataFrame],
+    statistic: Callable[..., Any] = effect_sizes.range_width,
+) -> Findings:
+    """`others` are other models' steps on the same dataset, by their titles. Ranks have no width."""
+    _require_traces(steps)
+
+    @cache
+    def width(model: str | None, column: str) -> np.ndarray:
+        own = steps if model is None else others[model]
+        _require_traces(own)
+        return statistic(own, column).clip(1e-12)
+
+    @cache
+    def shuffled(model: str, column: str) -> np.ndarray:
+        return _constant(effect_sizes.shuffled_width_ratio(steps, others[model], column))
+
+    def find(reading: tuple[str, int], column: str) -> Finding:
+        model, power = reading
+        return Finding((width(None, column) / width(model, column)) ** power, shuffled(model, column))
+
+    sides = {"wider": 1, "narrower": -1}
+    readings = {f"{side} than {model}": (model, power) for model in others for side, power in sides.items()}
+    return _each_way(find, readings, [treatment for treatment in TREATMENTS if treatment != RANKS])
 
 
-def mean_over_runs(found: Mapping[Run, Finding]) -> tuple[Finding, list[Run]]:
-    """One finding from several runs', and the runs that it rests on."""
-    beyond_length = [each.beyond_length for each in found.values() if each.beyond_length is not None]
-    mean = Finding(
-        ours=mean_draws(each.ours for each in found.values()),
-        control=mean_draws(each.control for each in found.values()),
-        beyond_length=mean_draws(beyond_length) if beyond_length else None,
-    )
-    return mean, list(found)
+def scale(steps: pd.DataFrame) -> Findings:
+    _require_traces(steps)
+    least = min(low for low, _ in paper_tables.ENERGY_RANGES.values())
+    return {ONLY_READING: {AS_DEFINED: Finding(Bootstrap(steps).mean(steps["energy"]), _constant(least))}}
 
 
-def between_models(found: Mapping[Run, Finding]) -> tuple[Finding, list[Run]]:
-    """Mean energy's ratio between the highest and lowest model, and between datasets within a model.
+def against_confidence(rankings: Mapping[str, Ranking]) -> Findings:
+    """`rankings` are by treatment. Two scores that are both at chance would match, and show nothing."""
+    require_both_classes(rankings[AS_DEFINED].wrong, FEW)
+    found = {
+        treatment: Finding(ranking.draws(Method.SARE_AND_COUNT), mean_draws(map(ranking.draws, CONFIDENCES)))
+        for treatment, ranking in rankings.items()
+    }
+    if all(summarise(draws).low <= 0.5 for draws in found[AS_DEFINED]):
+        return {}
+    return {ONLY_READING: found}
 
-    The models are compared on the datasets that all have. The control comes from every model that has
-    several, since one dataset alone would give exactly 1, which any two samples beat.
-    """
-    models = [{run.dataset: run for run in reversed(list(own))} for own in by_model(found).values()]
-    datasets = sorted({run.dataset for run in found if all(run.dataset in own for own in models)})
-    of_datasets = [np.array([found[run].ours for run in own.values()]) for own in models if len(own) > 1]
-    if len(models) < 2 or not datasets or not of_datasets:
-        raise CannotCompute("it needs two models on one dataset, and one of them on another")
-    if any((finding.ours <= 0).any() for finding in found.values()):
-        raise CannotCompute("a ratio needs positive energies")
-    of_models = np.array([mean_draws(found[own[name]].ours for name in datasets) for own in models])
-    finding = Finding(
-        ours=of_models.max(axis=0) / of_models.min(axis=0),
-        control=mean_draws(means.max(axis=0) / means.min(axis=0) for means in of_datasets),
-    )
-    return finding, [run for own in models for run in own.values()]
+
+def beyond_surface(rankings: Mapping[str, Ranking]) -> Findings:
+    """`rankings` are by treatment."""
+    require_both_classes(rankings[AS_DEFINED].wrong, FEW)
+    found = {
+        treatment: Finding(ranking.draws(Method.BASELINES_AND_SARE), ranking.draws(Method.BASELINES))
+        for treatment, ranking in rankings.items()
+    }
+    return {ONLY_READING: found}

@@ -7,7 +7,6 @@ import pandas as pd
 from sklearn.metrics import average_precision_score, f1_score, precision_recall_curve
 from sklearn.model_selection import train_test_split
 
-from sare_utils.analysis.bootstrap import resampled_weights
 from sare_utils.analysis.detection import Cases
 from sare_utils.analysis.methods import Method
 from sare_utils.analysis.options import Analysis
@@ -37,12 +36,6 @@ class Split(NamedTuple):
     def table(self) -> pd.DataFrame:
         """`metrics` in rows, with a column for each method."""
         return pd.DataFrame({str(name): self.metrics(score) for name, score in self.scores.items()})
-
-    def f1_draws(self, method: Method) -> np.ndarray:
-        """A `method`'s F1 on the test traces, and then on resamples of them."""
-        wrong, flags = self.wrong[self.test], self.flags(self.scores[method])
-        weights = resampled_weights(self.test)
-        return 2 * weights[wrong & flags].sum(0) / (weights[wrong].sum(0) + weights[flags].sum(0)).clip(1)
 
 
 class Protocol:

@@ -1,16 +1,16 @@
-"""Whether a step's words, or its place in the trace, tell its reasoning state."""
+"""Whether a step's words tell more of its reasoning state than the count of tokens so far does."""
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_matrix
 from sklearn.feature_extraction.text import CountVectorizer
-from sklearn.linear_model import RidgeClassifier
-from sklearn.model_selection import GroupKFold, cross_val_predict
-from sklearn.tree import DecisionTreeClassifier
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import GroupKFold
 
 from sare_utils.errors import CannotCompute
 
 
-def words_in(steps: pd.DataFrame, stop_words: str | None = None) -> tuple[object, np.ndarray]:
+def words_in(steps: pd.DataFrame, stop_words: str | None = None) -> tuple[csr_matrix, np.ndarray]:
     """Which words each of the `steps` holds, as a sparse matrix, and the words that are its columns.
 
     Digits are left out, since `Step 3:` would give a step's place away. So are words in under three steps,
@@ -23,22 +23,30 @@ def words_in(steps: pd.DataFrame, stop_words: str | None = None) -> tuple[object
         raise CannotCompute("no word occurs in three steps") from error
 
 
-def named_right(steps: pd.DataFrame, classifier: object, clue: object) -> np.ndarray:
-    """Whether a `classifier` names the state of each of the `steps`, given its row of `clue`.
-
-    Each step is named by a copy of the classifier that was trained on other questions.
-    """
-    states, questions = steps["state"].to_numpy(), steps["problem_id"].to_numpy()
-    if len(set(questions)) < 10 or len(set(states)) < 2:
-        raise CannotCompute("it needs 10 questions and 2 states")
-    return cross_val_predict(classifier, clue, states, groups=questions, cv=GroupKFold(5)) == states
+def question_folds(steps: pd.DataFrame) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Training and test rows of the `steps` for five folds, which keep each question's steps together."""
+    if steps["problem_id"].nunique() < 10:
+        raise CannotCompute("it needs 10 questions")
+    folds = list(GroupKFold(5).split(steps, groups=steps["problem_id"]))
+    if any(steps["state"].iloc[train].nunique() < 2 for train, _ in folds):
+        raise CannotCompute("it needs 2 reasoning states")
+    return folds
 
 
 def state_guesses(steps: pd.DataFrame) -> pd.DataFrame:
-    """The `steps`, with whether each one's state is named right `by_words`, and `by_count` of tokens."""
-    words, _ = words_in(steps)
-    tree = DecisionTreeClassifier(max_leaf_nodes=max(2, steps["state"].nunique()), random_state=0)
-    return steps.assign(
-        by_words=named_right(steps, RidgeClassifier(alpha=10), words),
-        by_count=named_right(steps, tree, steps[["tokens_so_far"]]),
-    )
+    """The `steps`, with whether each one's reasoning state is named right, on questions not trained on.
+
+    `by_count` is from the tokens so far. `by_both` adds a correction from the step's words. Fitted to
+    what the count leaves over, the words cost next to nothing where they know nothing.
+    """
+    words, states = words_in(steps)[0], steps["state"].to_numpy()
+    count = np.log(steps[["tokens_so_far"]].to_numpy(float))
+    by_count, by_both = np.empty((2, len(steps)), bool)
+    for train, test in question_folds(steps):
+        first = LogisticRegression(C=100, solver="newton-cholesky").fit(count[train], states[train])
+        chances = first.predict_proba(count)
+        errors = (states[:, None] == first.classes_) - chances
+        corrected = chances + Ridge(alpha=30).fit(words[train], errors[train]).predict(words)
+        by_count[test] = (first.classes_[chances.argmax(axis=1)] == states)[test]
+        by_both[test] = (first.classes_[corrected.argmax(axis=1)] == states)[test]
+    return steps.assign(by_count=by_count, by_both=by_both)

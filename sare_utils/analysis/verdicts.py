@@ -1,20 +1,18 @@
-"""The verdict that some runs give each of the paper's claims."""
+"""The verdict that each model's runs give each of the paper's claims."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 
-from sare_utils.analysis.bootstrap import Estimate, summarise
-from sare_utils.analysis.claims import Claim, claims
+from sare_utils.analysis.claims import claims
 from sare_utils.analysis.detection import Cases, detect
-from sare_utils.analysis.energies import has_energy, how_to_add, measured_steps
-from sare_utils.analysis.findings import Finding
+from sare_utils.analysis.eligibility import eligibility, eligible
+from sare_utils.analysis.energies import TREATMENTS, has_energy, how_to_add, measured_steps
+from sare_utils.analysis.judging import UNTESTABLE, Reading, readings_of
 from sare_utils.analysis.options import Analysis, FeatureFunction
-from sare_utils.analysis.paper_protocol import Protocol, Split
 from sare_utils.analysis.ranking import Ranking
 from sare_utils.analysis.state_words import state_guesses
 from sare_utils.analysis.states import find_states
@@ -23,9 +21,6 @@ from sare_utils.errors import CannotCompute, SareError
 from sare_utils.store.comparing import Measured, as_runs, by_model, first_samples, told_apart
 from sare_utils.store.run import Run
 
-SUPPORTED, PARTLY, OPEN, AGAINST = "Supported", "Partly supported", "No clear evidence", "Evidence against"
-UNTESTABLE = "Not testable with these runs"
-ALL_MODELS = "all models"
 COLUMNS = [
     "model",
     "claim",
@@ -35,12 +30,16 @@ COLUMNS = [
     "control",
     "verdict",
     "key",
-    "control_low",
-    "control_high",
-    "beyond_length",
-    "beyond_length_low",
-    "beyond_length_high",
+    "bar",
+    "margin",
+    "margin_low",
+    "margin_high",
+    "level",
+    "reading",
     "runs",
+    "runs_for",
+    "runs_against",
+    "note",
 ]
 
 
@@ -59,12 +58,53 @@ class Evidence:
         return state_guesses(self.steps)
 
     @cached_property
-    def ranking(self) -> Ranking:
-        return detect(Cases(self.run.traces, self.run.steps, analysis=self.analysis), controls=False)
+    def rankings(self) -> dict[str, Ranking]:
+        cases = Cases(self.run.traces, self.run.steps, analysis=self.analysis)
+        return {treatment: detect(cases.treated(treatment)) for treatment in TREATMENTS}
 
-    @cached_property
-    def split(self) -> Split:
-        return Protocol(self.run.traces, self.run.steps, self.analysis).split()
+
+class Judgement(NamedTuple):
+    """One claim, by its `key`, on one model. The first of the `readings` decides."""
+
+    key: str
+    model: str
+    readings: list[Reading]
+    why_untestable: str = ""
+
+    @property
+    def verdict(self) -> str:
+        return self.readings[0].verdict if self.readings else UNTESTABLE
+
+    def row(self) -> Row:
+        """Its row of `verdicts`."""
+        claim = claims()[self.key]
+        row = {"model": self.model, "claim": claim.title, "key": self.key, "verdict": self.verdict}
+        if not self.readings:
+            return row | {
+                "reading": "",
+                "runs": 0,
+                "runs_for": 0,
+                "runs_against": 0,
+                "note": self.why_untestable,
+            }
+        reading = self.readings[0]
+        value, control, margin = reading.test
+        return row | {
+            "value": value.value,
+            "low": value.low,
+            "high": value.high,
+            "control": control,
+            "bar": control + claim.allowance,
+            "margin": margin.value,
+            "margin_low": margin.low,
+            "margin_high": margin.high,
+            "level": reading.level,
+            "reading": reading.name,
+            "runs": len(reading.by_run),
+            "runs_for": len(reading.runs_for),
+            "runs_against": len(reading.runs_against),
+            "note": reading.note,
+        }
 
 
 def verdicts(
@@ -79,9 +119,10 @@ def verdicts(
 
     `analysis` chooses the method, and `features` and `clusterer` replace its own. There is a row for each
     `model` and `claim`, with the statistic's `value`, its 95% interval from `low` to `high`, the `control`
-    and the `verdict`. With several models, a further row, for "all models", pools their runs.
-    `only` keeps the claims with these keys.
+    and the `verdict`. Models are never pooled. `only` keeps the claims with these keys.
     """
+    if unknown := sorted(set(only or ()) - set(claims())):
+        raise SareError(f"There is no claim {unknown[0]}. The claims are: {', '.join(claims())}.")
     analysis = (analysis or Analysis()).using(features=features, clusterer=clusterer)
     chosen = told_apart(map(first_samples, as_runs(runs)))
     for run in chosen:
@@ -91,55 +132,36 @@ def verdicts(
             )
     evidence = {run: Evidence(run, analysis) for run in chosen}
 
-    def rows_for(key: str) -> list[Row]:
+    def judged(key: str) -> list[Judgement]:
         return judge(key, chosen, lambda run: getattr(evidence[run], claims()[key].evidence))
 
     keys = [key for key in claims() if only is None or key in only]
-    return pd.DataFrame([row for key in keys for row in rows_for(key)], columns=COLUMNS)
+    return pd.DataFrame([each.row() for key in keys for each in judged(key)], columns=COLUMNS)
 
 
-def judge(key: str, runs: Sequence[Run], evidence_of: Callable[[Run], Any], **definitions: Any) -> list[Row]:
-    """The rows of `verdicts` for the claim with that `key`. `definitions` go to its `find`."""
-    claim, found = claims()[key], {}
-    for run in runs:
-        if claim.dataset in (None, run.dataset):
-            with suppress(CannotCompute):
-                found[run] = claim.find(evidence_of(run), **definitions)
-    groups = {model: list(own) for model, own in by_model(dict.fromkeys(runs)).items()}
-    if len(groups) > 1:
-        groups[ALL_MODELS] = list(runs)
-    return [
-        {"model": model, "claim": claim.title, "key": key}
-        | _verdict(claim, {run: found[run] for run in own if run in found})
-        for model, own in groups.items()
-    ]
+def judge(
+    key: str, runs: Sequence[Run], evidence_of: Callable[[Run], Any], **definitions: Any
+) -> list[Judgement]:
+    """The claim with that `key`, for each model of the `runs`. `definitions` go to its `find`."""
+    claim, evidence, found = claims()[key], {}, {}
+    for run in eligible(runs):
+        with suppress(CannotCompute):
+            evidence[run] = evidence_of(run)
+    for run, own in evidence.items():
+        if claim.compares_models:
+            peers = [
+                peer for peer in evidence if peer.dataset == run.dataset and peer.checkpoint != run.checkpoint
+            ]
+            definitions["others"] = {peer.model_title: evidence[peer] for peer in reversed(peers)}
+        with suppress(CannotCompute):
+            found[run] = claim.find(own, **definitions)
 
-
-def _verdict(claim: Claim, found: Mapping[Run, Finding]) -> Row:
-    """A claim is supported if its rule holds over the whole 95% interval, with and without step length."""
-    try:
-        finding, runs = claim.combine(found)
-    except CannotCompute:
-        return {"verdict": UNTESTABLE, "runs": 0}
-
-    def excess(draws: np.ndarray) -> Estimate:
-        shared = min(len(draws), len(finding.control))
-        return summarise(claim.excess(draws[:shared], finding.control[:shared]))
-
-    margin = excess(finding.ours)
-    if margin.high < 0:
-        word = AGAINST
-    elif not margin.low > 0:
-        word = OPEN
-    elif finding.beyond_length is not None and excess(finding.beyond_length).low <= 0:
-        word = PARTLY
-    else:
-        word = SUPPORTED
-
-    ours = summarise(finding.ours)
-    row = {"verdict": word, "runs": len(runs), "value": ours.value, "low": ours.low, "high": ours.high}
-    for name, draws in {"control": finding.control, "beyond_length": finding.beyond_length}.items():
-        if draws is not None:
-            value, low, high, _ = summarise(draws)
-            row |= {name: value, f"{name}_low": low, f"{name}_high": high}
-    return row
+    judgements = []
+    for model, of_model in by_model(dict.fromkeys(runs)).items():
+        readings = readings_of({run: found[run] for run in of_model if run in found}, claim.allowance)
+        if eligible(of_model):
+            reason = f"It needs {claim.needs}."
+        else:
+            reason = " ".join(f"On {run.dataset_title} it {eligibility(run).objection}." for run in of_model)
+        judgements.append(Judgement(key, model, readings, "" if readings else reason))
+    return judgements

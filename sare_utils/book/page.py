@@ -15,18 +15,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
-from sare_utils.analysis import paper_tables
-from sare_utils.analysis.bootstrap import Estimate
-from sare_utils.analysis.claims import Claim, claims
+from sare_utils.analysis.claims import claims
 from sare_utils.analysis.energies import how_to_add, with_energy
 from sare_utils.analysis.ranking import FEW, Ranking, has_few
-from sare_utils.analysis.verdicts import UNTESTABLE, judge
-from sare_utils.book import anchors, reports, style, tables
+from sare_utils.analysis.verdicts import judge
+from sare_utils.book import anchors, reports, style, tables, verdict_section
 from sare_utils.book.choices import Choices
 from sare_utils.book.exports import OwnFiles
 from sare_utils.book.sentences import in_words
 from sare_utils.book.viewer import STYLE, Viewer
-from sare_utils.columns import Row
 from sare_utils.errors import CannotCompute, SareError
 from sare_utils.inputs.problems import digest
 from sare_utils.store.comparing import by_model
@@ -140,15 +137,6 @@ class Page:
         several_models = len({each.checkpoint for each in self.choices.runs}) > 1
         return f"{name}-{run.label if several_models else run.dataset_title}"
 
-    def printed(self, metric: str, numbers: Iterable[int]) -> None:
-        """Show the paper's own tables of a `metric` with these `numbers`, and save them."""
-        for number in numbers:
-            table = paper_tables.with_dummy(number).dropna()
-            caption = (
-                f"Table {number}, as printed: {metric} for {table.index[0][0]}. The last column is ours."
-            )
-            self.table(f"table_{number}_printed", table.droplevel("model"), caption, 3)
-
     def figure(self, name: str, drawn: Figure | Axes, caption: str, *, paper: Answered = ()) -> None:
         """Show what was `drawn` above a `caption`, and save it as `name`, in PNG and PDF.
 
@@ -231,28 +219,19 @@ class Page:
                 raise CannotCompute("it has no result")
             return evidence[run]
 
-        rows = judge(claim, self.choices.runs, evidence_of, **definitions)
-        self._report.verdicts[claim] = rows
+        judgements, about = judge(claim, self.choices.runs, evidence_of, **definitions), claims()[claim]
+        self._report.verdicts[claim] = [judgement.row() for judgement in judgements]
         self._save_report()
-        about = claims()[claim]
-        if all(row["verdict"] == UNTESTABLE for row in rows):
-            self.say(f"> **{about.title}.** {UNTESTABLE}: it needs {about.needs}.")
-            return
-        caption = f"The claim “{about.title}”. We measure {about.statistic}. It must {about.rule}."
-        shown = {row["model"]: _verdict_row(row, about) for row in rows if row["verdict"] != UNTESTABLE}
-        untested = [row["model"] for row in rows if row["verdict"] == UNTESTABLE]
-        if untested and len(untested) < len(rows) - 1:
-            caption += f" {in_words(untested)} cannot test it."
-        self.table(f"verdict-{claim}", shown, caption)
+        self.say(f'<div id="{anchors.of_verdict(claim)}"></div>\n\n**The verdict on “{about.title}”**')
+        if tested := [judgement for judgement in judgements if judgement.readings]:
+            self.table(f"verdict-{claim}", *verdict_section.verdict_table(about, tested), about.digits)
+            if drawn := verdict_section.margins_figure(about, tested):
+                self.figure(f"margins-{claim}", *drawn)
+        self.say(verdict_section.verdict_sentences(judgements))
 
     def _save_report(self) -> None:
         self._report.method = reports.changed_method(self.choices.analysis)
         self._tables.write(reports.FILE, self._report.as_bytes())
-
-
-def _verdict_row(row: Row, claim: Claim) -> Row:
-    ours = Estimate(row["value"], row["low"], row["high"], np.nan)
-    return {claim.unit: ours, f"control: {claim.control}": row["control"], "verdict": row["verdict"]}
 
 
 def _folder_for(chapter: str, owner: str, choices: Choices) -> str:

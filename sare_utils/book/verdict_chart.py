@@ -5,7 +5,7 @@ from html import escape
 from importlib.resources import files
 
 from sare_utils.analysis.claims import claims
-from sare_utils.analysis.verdicts import AGAINST, OPEN, SUPPORTED, UNTESTABLE
+from sare_utils.analysis.judging import AGAINST, OPEN, SUPPORTED, UNTESTABLE
 from sare_utils.book import anchors
 from sare_utils.columns import Row
 

@@ -1,6 +1,5 @@
 """The statistics behind the verdicts, against independent ones and on runs whose truth is known."""
 
-from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -8,16 +7,15 @@ import pandas as pd
 import pytest
 import torch
 from scipy import stats
-from sklearn.metrics import f1_score
 
 import sare_utils as sare
-from sare_utils.analysis import effect_sizes, verdicts
+from sare_utils.analysis import effect_sizes
 from sare_utils.analysis.bootstrap import mean_draws, summarise
-from sare_utils.analysis.energies import beyond_length
-from sare_utils.analysis.paper_protocol import Protocol
+from sare_utils.analysis.energies import beyond_length, spiked, without_outliers
 from sare_utils.analysis.state_words import state_guesses
 from sare_utils.beyond import study
-from tests.analysis.test_analysis import invented
+from sare_utils.columns import OUTSIZED
+from sare_utils.locations import RECORDED
 from tests.runs.test_runs import QUICK, forbid
 from tests.support import oracle
 from tests.support.chapters import real_run
@@ -31,31 +29,39 @@ def steps_in_states(seed=0, traces=60):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_share_between_states_is_anovas_eta_squared(seed):
+def test_the_share_between_is_anovas_eta_squared(seed):
     steps = steps_in_states(seed)
     f = stats.f_oneway(*(own for _, own in steps.groupby("state")["energy"])).statistic
-    assert effect_sizes.share_between_states(steps)[0] == pytest.approx(2 * f / (2 * f + len(steps) - 3))
-    assert effect_sizes.extremes_at_the_ends(steps.assign(energy=steps["state"]))[0] == 1
-    assert (
-        effect_sizes.extremes_at_the_ends(steps.assign(energy=steps["state"].map({1: 0, 2: 9, 3: 1})))[0]
-        == 0.5
+    assert effect_sizes.share_between(steps)[0] == pytest.approx(2 * f / (2 * f + len(steps) - 3))
+
+
+def test_jumps_and_extremes_by_hand():
+    steps = pd.DataFrame({"id": list("aaaabbbcc"), "step": [1, 2, 3, 4, 1, 2, 3, 1, 2]})
+    steps = steps.assign(
+        problem_id=steps["id"], state=[1, 1, 2, 3, 1, 2, 2, 1, 2], energy=[2.0, 1, 9, 4, 0, 3, 6, 5, 1]
     )
+    assert effect_sizes.jump_ratio(steps)[0] == pytest.approx(np.mean([8, 5, 3, 4]) / np.mean([1, 3]))
+    by_step, by_state = (effect_sizes.extremes_at_the_ends(steps, by=by) for by in ("step", "state"))
+    assert [draws[0] for draws in by_step] == pytest.approx([(0 + 1) / 2, (2 / 4 + 2 / 3) / 2])
+    assert [draws[0] for draws in by_state] == pytest.approx([1 / 2, 3 / 4])  # only "a" has a middle
+    tied = effect_sizes.extremes_at_the_ends(steps.assign(energy=1.0), by="step")
+    np.testing.assert_allclose(*tied)
 
 
-def test_a_small_last_state_holds_an_extreme_more_often_by_chance():
-    energy = np.random.default_rng(0).normal(size=2000)
-    even, uneven = np.arange(2000) % 5, np.where(np.arange(2000) < 5, 4, np.arange(2000) % 4)
-    chances = [
-        effect_sizes.extremes_by_chance(pd.DataFrame({"state": s, "energy": energy})) for s in (even, uneven)
-    ]
-    assert chances == pytest.approx([2 / 5, (0.9 + 1.1 / 4) / 2], abs=0.07)
+def test_a_ranges_width_is_numpys_and_shuffling_ignores_a_gap_between_models():
+    one, other = steps_in_states(0, 200), steps_in_states(1, 200)
+    expected = np.ptp(np.quantile(one["energy"], [0.05, 0.95], method="inverted_cdf"))
+    assert effect_sizes.range_width(one)[0] == pytest.approx(expected, rel=0.01)
+    near, far = (other.assign(energy=other["energy"] + gap) for gap in (0, 50))
+    ratios = [effect_sizes.shuffled_width_ratio(one, steps, "energy") for steps in (near, far)]
+    assert ratios[0] == pytest.approx(ratios[1]) and 1.01 < ratios[0] < 1.06
 
 
 def test_copying_a_traces_steps_does_not_narrow_an_interval():
     steps = steps_in_states()
     copied = pd.concat([steps] * 5, ignore_index=True)
-    assert summarise(effect_sizes.share_between_states(copied)) == pytest.approx(
-        summarise(effect_sizes.share_between_states(steps)), rel=1e-4
+    assert summarise(effect_sizes.share_between(copied)) == pytest.approx(
+        summarise(effect_sizes.share_between(steps)), rel=1e-4
     )
 
 
@@ -64,29 +70,30 @@ def test_length_is_taken_out():
     assert beyond_length(1 + np.log(length) ** 2, length).abs().max() < 1e-9
 
 
-def test_words_tell_a_state_only_when_they_differ():
-    steps = steps_in_states().assign(tokens_so_far=lambda table: table["step"])
+def test_words_add_to_the_count_only_when_they_differ():
+    steps = steps_in_states(traces=200).assign(tokens_so_far=lambda table: table["step"])
     worded = steps.assign(text="Step 1: now " + steps["state"].map({1: "gather", 2: "compute", 3: "verify"}))
-    assert state_guesses(worded)["by_words"].mean() == 1 > 2 * state_guesses(worded)["by_count"].mean()
-    counted = steps.assign(text="Step " + steps["state"].astype(str), tokens_so_far=steps["state"])
-    assert state_guesses(counted)["by_words"].mean() < 0.5 and state_guesses(counted)["by_count"].all()
+    assert state_guesses(worded)["by_both"].mean() == 1 > 2 * state_guesses(worded)["by_count"].mean()
+    numbered = steps.assign(text="Step " + steps["state"].astype(str))
+    assert state_guesses(numbered)["by_both"].mean() < 0.5
+    assert state_guesses(numbered.assign(tokens_so_far=steps["state"]))["by_count"].all()
 
 
-def test_f1s_draws_start_with_f1():
-    split = Protocol(*invented(), sare.Analysis(K=4)).split()
-    flags = split.flags(split.scores["Entropy"])
-    assert split.f1_draws("Entropy")[0] == pytest.approx(f1_score(split.wrong[split.test], flags))
+def test_spiked_steps_are_those_with_an_outsized_token():
+    steps = sare.load_run(next(RECORDED.glob("*SmolLM2-360M*/gsm8k-*"))).steps
+    outsized = steps["norm_ratio"] > OUTSIZED
+    assert outsized.sum() > 20 and (spiked(steps["energy"]) != outsized).sum() < 0.1 * outsized.sum()
+    assert np.array_equal(without_outliers(steps), steps["energy_trimmed"])
+    for lacking in (
+        without_outliers(steps.drop(columns="energy_trimmed")),
+        without_outliers(steps, sare.Analysis(layers="2:9")),
+    ):
+        assert lacking.isna().equals(spiked(steps["energy"]))
 
 
 @pytest.fixture(scope="module")
 def real():
     return real_run()
-
-
-def judged(*runs):
-    """By claim, the verdict on all the runs."""
-    table = sare.verdicts(runs, sare.Analysis(repeats=1))
-    return {row.key: row for row in table.itertuples()}
 
 
 def test_shuffled_labels_of_a_real_run_give_chance(real):
@@ -99,44 +106,6 @@ def test_shuffled_labels_of_a_real_run_give_chance(real):
         assert mean_draws(ranking.draws(name) for ranking in rankings)[0] == pytest.approx(0.5, abs=0.04), (
             name
         )
-
-
-@pytest.mark.parametrize(("shift", "word"), [(-1, verdicts.SUPPORTED), (1, verdicts.AGAINST)])
-def test_a_signal_planted_in_a_real_run_is_found_and_judged(real, shift, word):
-    labels = np.random.default_rng(0).permutation(real.traces["correct"])
-    in_wrong = real.steps["id"].isin(real.traces["id"][~labels])
-    steps = real.steps.assign(energy=real.steps["energy"] + shift * in_wrong * real.steps["energy"].std())
-    found = judged(replace(real, traces=real.traces.assign(correct=labels), steps=steps))
-    assert found["low_endings"].verdict == word
-    assert found["against_confidence"].verdict == verdicts.SUPPORTED
-    assert found["against_confidence"].low > 0.8
-    assert found["model_ranges"].verdict == found["zeros"].verdict == verdicts.UNTESTABLE
-
-
-def test_an_effect_that_is_only_length_is_partly_supported(real):
-    last = real.steps.groupby("id").tail(1).set_index("id")["n_tokens"]
-    traces = real.traces.assign(correct=real.traces["id"].map(last) > last.median())
-    noise = np.random.default_rng(0).normal(0, 0.01, len(real.steps))
-    run = replace(real, traces=traces, steps=real.steps.assign(energy=np.log(real.steps["n_tokens"]) + noise))
-    assert judged(run)["low_endings"].verdict == verdicts.PARTLY
-
-
-def test_models_differ_only_against_a_control_that_could_win(real):
-    def scaled(factor, model, dataset):
-        steps = real.steps.assign(energy=factor * real.steps["energy"])
-        return replace(
-            real, model=model, model_title=model, dataset=dataset, dataset_title=dataset, steps=steps
-        )
-
-    def verdict(*runs):
-        return sare.verdicts([scaled(*run) for run in runs], only=["model_ranges"]).iloc[-1]
-
-    two_models = (1, "a", "x"), (2, "b", "x")
-    assert verdict(*two_models)["verdict"] == verdicts.UNTESTABLE
-    assert verdict(*two_models, (3, "a", "y"))["verdict"] == verdicts.AGAINST
-    found = verdict(*two_models, (1.1, "a", "y"))
-    assert found["verdict"] == verdicts.SUPPORTED
-    assert (found["value"], found["control"]) == pytest.approx((2, 1.1))
 
 
 def test_the_economies_match_the_oracle():

@@ -13,7 +13,7 @@ from sklearn.tree import DecisionTreeClassifier
 import sare_utils as sare
 from sare_utils.analysis.energies import with_energy
 from sare_utils.analysis.features import paper_features
-from sare_utils.analysis.verdicts import UNTESTABLE
+from sare_utils.analysis.judging import UNTESTABLE
 from sare_utils.beyond.rivals import is_design_run
 from sare_utils.store.comparing import told_apart
 from tests.analysis.test_analysis import invented
@@ -100,8 +100,7 @@ def test_runs_are_known_by_their_model_and_dataset_and_not_by_their_labels():
     base, tuned = (replace(run, model=f"/m/{name}/final", model_title="final") for name in ("base", "tuned"))
     runs = [base, tuned, replace(tuned, dataset="other", dataset_title="other")]
     found = sare.verdicts(runs, QUICK, only=["model_ranges"]).set_index("model")["verdict"]
-    assert found.index.tolist() == ["base-final", "tuned-final", "all models"]
-    assert found["all models"] != UNTESTABLE == found["base-final"]
+    assert found.index.tolist() == ["base-final", "tuned-final"] and UNTESTABLE not in set(found)
 
     design = replace(run, model="HuggingFaceTB/SmolLM2-1.7B-Instruct", dataset="gsm8k")
     colder = run.manifest | {"generation": run.manifest["generation"] | {"temperature": 0.2}}

@@ -133,10 +133,10 @@ def test_unedited_chapters_agree_with_the_library_under_other_parameters_too(tmp
         run_in_process(CHAPTER[number], monkeypatch, out=tmp_path, **parameters)
         for number in ("02", "03", "04", "05", "06", "00")
     )
-    assert shown.count("✓") == 8 and "Edited" not in shown and "worked out here" not in shown
+    assert shown.count("✓") == 9 and "Edited" not in shown and "worked out here" not in shown
     front = pd.read_csv(tmp_path / "tables/00_front/verdicts.csv", index_col=0)
     library = sare.verdicts(real_run(150), sare.Analysis(K=4, layers="2:20", repeats=1))
     assert front["verdict"].tolist() == library["verdict"].tolist()
-    np.testing.assert_allclose(pd.to_numeric(front["ours"], errors="coerce"), library["value"])
+    np.testing.assert_allclose(pd.to_numeric(front["value"], errors="coerce"), library["value"])
     assert len(pd.read_csv(next(tmp_path.glob("tables/03_states/transitions-*.csv")))) == 4
     assert pd.read_csv(tmp_path / "tables/04_profiles/energy_ranges.csv")["terms"].item() == 18

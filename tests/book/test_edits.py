@@ -39,7 +39,7 @@ def assert_front_page_follows(folder, chapter, key, run, analysis, said):
         assert result.returncode == 0, result.stderr[-3000:]
     (table,) = folder.glob(f"output/tables/*/verdict-{key}.csv")
     in_chapter = pd.read_csv(table)[claims()[key].unit].item()
-    in_front = pd.read_csv(folder / "output/tables/00_front/verdicts.csv", index_col=0)["ours"]
+    in_front = pd.read_csv(folder / "output/tables/00_front/verdicts.csv", index_col="claim")["value"]
     run = sare.load_run(run.path, N)
     default, expected = (sare.verdicts(run, how, only=[key])["value"].item() for how in (None, analysis))
     assert float(in_front[claims()[key].title]) == pytest.approx(in_chapter, abs=1e-12)
@@ -97,7 +97,7 @@ def test_the_front_page_follows_an_edited_effect_size(tmp_path):
     chapter = edited("04", r"return between / variance", "return 100 * between / variance")
     for source in (chapter, CHAPTER["00"]):
         assert run_papermill(tmp_path, source, "-p", "stored", real_run().path, "-p", "n", N).returncode == 0
-    front = pd.read_csv(tmp_path / "output/tables/00_front/verdicts.csv", index_col=0)
+    front = pd.read_csv(tmp_path / "output/tables/00_front/verdicts.csv")
     library = sare.verdicts(real_run(N), only=["non_uniform"])["value"].item()
-    assert float(front["ours"].iloc[0]) == pytest.approx(100 * library)
+    assert float(front["value"].iloc[0]) == pytest.approx(100 * library)
     assert "its own share of variance" in outputs(tmp_path)
