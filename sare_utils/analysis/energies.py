@@ -21,7 +21,7 @@ TREATMENTS = {
     RANKS: "on ranks",
     WITHOUT_OUTLIERS: "without outliers",
     BEYOND_LENGTH: "with length taken out",
-    WITHOUT_EITHER: "without outliers or length",
+    WITHOUT_EITHER: "free of outliers and length",
 }
 
 

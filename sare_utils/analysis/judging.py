@@ -92,8 +92,8 @@ class Reading:
             if test.outcome != self.test.outcome:
                 others.setdefault(test.outcome, []).append(TREATMENTS[treatment])
         if others:
-            changes = ", and ".join(f"{outcome} {_listed(ways)}" for outcome, ways in others.items())
-            note = f"With energy as defined, the claim {self.test.outcome}. It {changes}."
+            changes = " ".join(f"It {outcome} {', or '.join(ways)}." for outcome, ways in others.items())
+            note = f"With energy as defined, the claim {self.test.outcome}. {changes}"
         elif len(self.treated) > 1:
             note = f"The claim {self.test.outcome}, however outliers and length are treated."
         else:
