@@ -12,7 +12,7 @@
 # %% [markdown]
 # # Which step went wrong, and can we mend it?
 #
-# The paper suggests that a model could go back to a step of low energy, and try again from there. That needs two things to be true:
+# The paper suggests that a model could go back to a [step](glossary.md#step) of low [energy](glossary.md#energy), and try again from there. That needs two things to be true:
 # we can find the step that went wrong, and starting again from it is a good use of tokens. This chapter tests both.
 
 # %% tags=["parameters"]
@@ -23,38 +23,44 @@ layers = None  # "FIRST:LAST", to sum energy over part of the depth
 folds = 5  # of the cross-validation
 
 # %% tags=["hide-input"]
-from dataclasses import replace
+import numpy as np
 
 import sare_utils as sare
-from sare_utils.analysis.bootstrap import Bootstrap, clear, summarise
+from sare_utils.analysis.bootstrap import Bootstrap, clear, cover_training, summarise
 from sare_utils.analysis.energies import with_energy
 from sare_utils.analysis.methods import Method
 from sare_utils.analysis.ranking import FEW
 from sare_utils.beyond import first_error, strategies
 from sare_utils.book import plots
-from sare_utils.book.sentences import in_words
+from sare_utils.book.sentences import in_words, span
+from sare_utils.errors import CannotCompute
+from sare_utils.store.comparing import by_model
 
 choices = sare.Choices(globals())
 page = sare.Page("08_steps", choices, quiet=True)
 
 # %% [markdown]
-# ## Which step?
+# ## Does low energy mark the wrong step?
 #
-# In MR-GSM8K and ProcessBench ([Zeng et al., Zheng et al.](references.md)), people marked the first wrong step of solutions that other
-# models wrote. A score should rank that step above the steps before it, and above those of flawless solutions.
+# We use two sets of solutions to GSM8K questions: MR-GSM8K ([Zeng et al.](references.md)), and the GSM8K subset of ProcessBench ([Zheng et al.](references.md)).
+# Other models wrote them, and people marked the first wrong step of each, if it has one. Our model only reads them.
+#
+# A score should rank that step above the steps before it, and above those of flawless solutions. [AUROC](glossary.md#auroc) is the chance that it does, and guessing gives 0.5.
 # Later steps are left out, since nobody said whether they are right.
 #
-# Our step detector is [the last chapter's](07_rivals.ipynb), applied to one step. It weighs the step's length and position, its confidence,
-# and its mean hidden state at two depths. We fixed that design before looking at any result, and a question's steps always share a fold.
+# **Our step detector** is built like [the last chapter's](07_rivals.ipynb), and gives each step a [risk](glossary.md#step-risk): its chance of being wrong, if none before it is.
+# It weighs the step's length and position, its confidence, and its mean hidden state at two depths.
 
 # %% tags=["hide-input"]
 analysis = choices.analysis
 labelled = {run: run for run in choices.runs if len(first_error.labelled_steps(run))}
 tables = page.each(lambda run: first_error.step_table(run, analysis), labelled)
-rankings = page.each(first_error.step_ranking, tables)
+rankings = page.each(
+    lambda table: first_error.step_ranking(table, analysis.folds), tables
+)
 source = "this book's runs"
 if not rankings:
-    source = "recorded measurements, with the out-of-fold scores recorded then"
+    source = "recorded measurements, with the risks recorded then"
     tables = first_error.recorded_step_tables()
     try:
         tables = {run: with_energy(table, analysis) for run, table in tables.items()}
@@ -63,103 +69,215 @@ if not rankings:
             ". They lack the energy that you chose, so this section uses the paper's"
         )
     rankings = page.each(first_error.step_ranking, tables)
-sizes = (
-    f"{run.label} ({ranking.wrong.sum()} wrong steps among {len(ranking.wrong):,})"
-    for run, ranking in rankings.items()
-)
-page.say(f"*Computed from {source}: {in_words(sizes)}.*")
-
-aurocs = {
-    run: {method: ranking.estimate(method) for method in ranking.scores}
-    for run, ranking in rankings.items()
+tables = {run: tables[run] for run in rankings}
+trained_on = {run: first_error.trained_on(table) for run, table in tables.items()}
+ours = {
+    run: Method.OURS if Method.OURS in table else Method.FIRST_DESIGN
+    for run, table in tables.items()
 }
-page.figure(
-    "first_wrong_step",
-    plots.interval_panels(plots.by_dataset(aurocs), label="AUROC", null=0.5),
-    "AUROC for the first wrong step, with 95% intervals. The scores above “Length and position” need no labels. "
-    "The dashed line is chance.",
-)
-page.save("first_wrong_step", aurocs, "AUROC for the first wrong step.")
-
-# %% [markdown]
-# We aimed for an AUROC of 0.82, and to beat length and position together.
-
-# %% tags=["hide-input"]
-lines = []
+lines = [f"Computed from {source}:", ""]
 for run, ranking in rankings.items():
-    ours, low = aurocs[run][Method.FIRST_DESIGN], aurocs[run][Method.LOW_ENERGY]
-    lead = ranking.difference(Method.FIRST_DESIGN, Method.PLACE)
-    if low.high < 0.5:
-        reading = "a wrong step has more energy than a right one"
-    elif low.low > 0.5:
-        reading = "a wrong step has less energy than a right one"
-    else:
-        reading = "wrong and right steps do not clearly differ"
+    training = "cross-validated, with a question's solutions in one fold"
+    if trained_on[run]:
+        training = f"trained on {trained_on[run]}, without any of these questions"
     lines.append(
-        f"- With **{run.label}**, ours reaches {ours.text(3)}, which {'meets' if ours.value >= 0.82 else 'misses'} the aim. "
-        f"Its lead over length and position is {lead.text(3)}, which is {'clear' if lead.low > 0 else 'not clear'}. "
-        f"Low energy scores {low}: {reading}."
+        f"- **{run.label}:** {ranking.wrong.sum()} wrong steps among {len(ranking.wrong):,}. The scores that learn are {training}."
     )
 page.say("\n".join(lines))
 
+shown = [
+    Method.OURS,
+    Method.FIRST_DESIGN,
+    Method.HIDDEN_STATES,
+    Method.NUMBER_CHECKS,
+    Method.STEP_GEOMETRY,
+    Method.PLACE,
+    Method.STEP_LENGTH,
+    Method.ENTROPY,
+    Method.LEAST_LOG_PROBABILITY,
+    Method.LOW_ENERGY,
+    Method.LOW_ENERGY_FOR_LENGTH,
+]
+aurocs = {
+    run: {
+        method: ranking.estimate(method) for method in shown if method in ranking.scores
+    }
+    for run, ranking in rankings.items()
+}
+values = {method: e.value for own in aurocs.values() for method, e in own.items()}
+page.figure(
+    "first_wrong_step",
+    plots.interval_panels(
+        plots.by_dataset(aurocs),
+        rows=sorted(values, key=values.get, reverse=True),
+        label="AUROC",
+        null=0.5,
+    ),
+    "AUROC for the first wrong step, with 95% intervals. The dashed line is guessing, and green scores use the paper's geometry. "
+    "“Geometry” learns from a step's energy and depth profile. “Low energy for its length” is what is left after a curve in length is fitted.",
+)
+page.save("first_wrong_step", aurocs, "AUROC for the first wrong step.")
+
+lines, marks = [], []
+for run, own in aurocs.items():
+    low, for_length = own[Method.LOW_ENERGY], own[Method.LOW_ENERGY_FOR_LENGTH]
+    if for_length.low > 0.5:
+        reading = "a wrong step has less energy than a right one"
+        marks.append(run.label)
+    elif for_length.high < 0.5:
+        reading = "a wrong step has more energy than a right one"
+    else:
+        reading = "wrong and right steps do not clearly differ in energy"
+    line = (
+        f"- **{run.label}:** low energy scores {low}, and a step's length alone {own[Method.STEP_LENGTH].value:.2f}. "
+        f"With length taken out, low energy scores {for_length}: at equal length, {reading}."
+    )
+    if Method.OURS_AND_GEOMETRY in rankings[run].scores:
+        added = rankings[run].difference(Method.OURS_AND_GEOMETRY, Method.OURS)
+        line += (
+            f" Adding geometry to our detector changes its AUROC by {added.text(3)}."
+        )
+    lines.append(line)
+page.say("\n".join(lines))
+for_length = span(own[Method.LOW_ENERGY_FOR_LENGTH].value for own in aurocs.values())
+readers = in_words(by_model(aurocs))
+on_energy = (
+    f"Low energy marks the first wrong step in {in_words(marks)}"
+    if marks
+    else "Low energy does not mark the step that people found wrong"
+)
+on_energy += f": with length taken out, its AUROC is {for_length} as read by {readers}, where guessing gives 0.5."
+page.headline(on_energy)
+
 # %% [markdown]
-# A user wants one step to look at. The *suspect* is the step likeliest to be the first wrong one: its own risk, times the chance that all
-# before it are right. How often is that the step that people marked?
+# ## Can a detector name the step?
+#
+# A user wants one step to look at, or to be told that there is none. The risks give both. A solution is flawed unless every step is right, and
+# its *suspect* is the step likeliest to be the first wrong one. We name the suspect if the chance of a flaw passes a threshold, which is chosen on the training solutions.
+#
+# ProcessBench's own measure, which it calls F1, is the harmonic mean of two accuracies: naming the first wrong step of a flawed solution, and naming none in a flawless one.
 
 
 # %%
-def hit_rates(table):
-    flawed = table[table.groupby("id")["wrong"].transform("any")]
-    marked = flawed[flawed["wrong"]].set_index("id")
-    lowest = flawed.sort_values("energy").groupby("id")["step"].first()
-    hits = {
-        "a random step": 1 / flawed.groupby("id").size()[marked.index],
-        "the lowest energy": lowest[marked.index] == marked["step"],
-    }
-    detectors = {
-        "by length and position": Method.PLACE,
-        "our suspect": Method.FIRST_DESIGN,
-    }
-    for name, method in detectors.items():
-        suspects = first_error.suspect_steps(flawed, flawed[method].to_numpy())
-        hits[name] = suspects[marked.index] == marked["step"]
-    return {name: summarise(Bootstrap(marked).mean(hit)) for name, hit in hits.items()}
+def process_f1(table, method):
+    """The two accuracies and their harmonic mean: on the data, and then on each resample."""
+    solutions = first_error.solutions(table, table[method])
+    threshold = table.groupby("id")[first_error.threshold_of(method)].first()
+    named = solutions["suspect"].where(solutions["p_flawed"] > threshold, 0)
+    is_right, is_flawed = named == solutions["marked"], solutions["marked"] > 0
+    if min(is_flawed.sum(), (~is_flawed).sum()) < FEW:
+        raise CannotCompute(f"it needs {FEW} flawed and {FEW} flawless solutions")
+    flawed = Bootstrap(solutions).mean(is_right, where=is_flawed)
+    flawless = Bootstrap(solutions).mean(is_right, where=~is_flawed)
+    f1 = 2 * flawed * flawless / np.maximum(flawed + flawless, 1e-9)
+    return {"flawed": flawed, "flawless": flawless, "F1": f1}
 
-
-page.table(
-    "suspects",
-    page.each(hit_rates, {run: tables[run] for run in rankings}),
-    "Among flawed solutions, the share in which each rule picks the first wrong step, with 95% intervals.",
-)
-
-# %% [markdown]
-# The viewer frames the suspect. Here is a model's own wrong answer, the first in its run with four steps or more. No person labelled it, so judge the mark for yourself.
 
 # %% tags=["hide-input"]
-run, suspects = choices.studied("suspects")
-traces = run.traces.merge(suspects, on="id")
-wrong = traces[traces["parsed"] & ~traces["correct"]]
-for trace_id in wrong["id"][wrong["n_steps"] >= 4][:1]:
-    page.say(f"*From {run.label}.*")
-    page.trace(replace(run, traces=traces), trace_id)
+def in_percent(run, method):
+    found = process_f1(tables[run], method)
+    f1 = found["F1"] if trained_on[run] else cover_training(found["F1"], analysis.folds)
+    return {
+        "right on flawed": 100 * found["flawed"][0],
+        "right on flawless": 100 * found["flawless"][0],
+        "F1": summarise(100 * f1),
+    }
+
+
+def f1_rows(run):
+    methods = [
+        m for m in first_error.STACKS if first_error.threshold_of(m) in tables[run]
+    ]
+    if not methods:
+        raise CannotCompute("it was recorded without thresholds")
+    return {method: in_percent(run, method) for method in methods}
+
+
+# On ProcessBench's GSM8K subset, from Zhang et al. (2025).
+PUBLISHED = {
+    "Qwen2.5-Math-PRM-7B": 82.4,
+    "Skywork-PRM-1.5B": 59.0,
+    "Math-Shepherd-PRM-7B": 47.9,
+}
+on_naming = []
+for run, rows in page.each(f1_rows, {run: run for run in tables}).items():
+    f1, caption = (
+        rows[ours[run]]["F1"],
+        f"{run.label}, in per cent, with 95% intervals.",
+    )
+    is_test = run.dataset_title == "ProcessBench" and trained_on[run]
+    if not (run.dataset_title == "MR-GSM8K" and not trained_on[run]):
+        rows = {method: row for method, row in rows.items() if method in shown}
+    else:
+        caption += " These are all the designs that were tried. “+” adds to the earlier detector."
+    rows = dict(sorted(rows.items(), key=lambda row: -row[1]["F1"].value))
+    if is_test:
+        blank = dict.fromkeys(rows[ours[run]], "")
+        rows |= {
+            f"{name} (published)": blank | {"F1": value}
+            for name, value in PUBLISHED.items()
+        }
+        caption += " The published rows are process reward models: language models fine-tuned to judge steps."
+    page.table(f"f1-{run.label}", rows, caption, digits=1)
+    if is_test:
+        rival = PUBLISHED["Skywork-PRM-1.5B"]
+        told_apart = "lies outside" if not f1.low <= rival <= f1.high else "lies inside"
+        page.say(
+            f"The aim was an F1 of 60, past the published 1.5B reward model ([Zhang et al.](references.md)). At {f1.text(1)}, it is "
+            f"**{'met' if f1.value >= 60 else 'missed'}**. That model's {rival} {told_apart} our interval."
+        )
+        on_naming.insert(
+            0,
+            f"Trained on other questions, a detector on {run.model_title} scores an F1 of {f1.value:.0f} at naming the first wrong step in "
+            f"ProcessBench's GSM8K subset. Published reward models score {span(PUBLISHED.values(), '.0f')}.",
+        )
+    else:
+        on_naming.append(
+            f"At naming the first wrong step, a detector scores an F1 of {f1.value:.0f} for {run.label}."
+        )
+if on_naming:
+    page.headline(on_naming[0])
 
 # %% [markdown]
+# We chose our design and its threshold on MR-GSM8K, which flatters it there, and then scored ProcessBench once. Two earlier looks came before:
+# a pilot tried a probe on 600 of MR-GSM8K's solutions with SmolLM2-360M, and we had seen our earlier detector's results on both sets.
+#
+# [The trace explorer](explorer.md) shows the risks on a model's own answers. No person labelled those, so judge them for yourself.
+#
 # ## Does trying again help?
 #
-# Take a trace, keep what comes before some step, and let the model write the rest again. We compare three choices of step with
-# the obvious other use of the tokens, which is to start afresh.
+# The paper's idea is to keep what comes before the lowest-energy step, and let the model write the rest again. First, where is that step?
+
+
+# %%
+def lowest_is_first(run):
+    steps = sare.measured_steps(run, analysis)
+    lowest = steps.loc[steps.groupby("id")["energy"].idxmin(), "step"]
+    at_random = (1 / steps.groupby("id").size()).mean()
+    return {"the lowest-energy step": (lowest == 1).mean(), "a random step": at_random}
+
+
+firsts = page.each(lowest_is_first)
+caption = "The share of traces in which the chosen step is the first. Starting again from there keeps nothing."
+page.table("lowest_is_first", firsts, caption)
+
+# %% [markdown]
+# Now the experiment. We compare three choices of step with the obvious other use of the tokens, which is to start afresh.
 #
-# Each strategy may spend what three whole samples cost. It starts with the same first sample, draws endings or samples until the budget is
-# spent, and takes a vote. A tie goes to the earliest answer. In the weighted vote, a sample counts for one minus its `p_wrong`.
+# Each strategy may spend what three whole samples cost. It starts with the same first sample, writes new endings or new samples until the budget is
+# spent, and takes a vote. A tie goes to the earliest answer. The weighted vote is [the last chapter's](07_rivals.ipynb#several-answers-to-one-question).
 # Neither detector saw these questions in training.
 
 # %% tags=["hide-input"]
 run, draws = choices.studied("resampling")
 outcomes = strategies.outcomes(draws)
 right = {name: Bootstrap(rows).mean(rows["right"]) for name, rows in outcomes.items()}
+first = outcomes[strategies.ONE]["right"]
+starts = draws[draws["draw"] == 0].groupby("strategy")["step"]
+afresh = starts.apply(lambda steps: (steps == 1).mean())
 page.say(
-    f"*Computed from {'a recorded' if run.is_recorded else 'your own'} experiment with {run.label}: "
-    f"{len(outcomes[strategies.ONE])} questions, and {(draws['draw'] > 0).sum():,} further answers.*"
+    f"Computed from {'a recorded' if run.is_recorded else 'your own'} experiment with {run.label}, on {len(first)} questions. "
+    f"The lowest-energy step is the first in {afresh[strategies.FROM_LOWEST]:.0%} of them, where that strategy only starts afresh."
 )
 gains = {name: summarise(right[name] - right[strategies.ONE]) for name in right}
 del gains[strategies.ONE]
@@ -167,17 +285,17 @@ from_lowest, from_random, from_suspect = map(
     strategies.again,
     [strategies.FROM_LOWEST, strategies.FROM_RANDOM, strategies.FROM_SUSPECT],
 )
-ours = Method.FIRST_DESIGN.colour
-colours = {from_lowest: plots.GREEN, from_suspect: ours, strategies.WEIGHTED: ours}
+colours = dict.fromkeys([from_suspect, strategies.WEIGHTED], Method.OURS.colour)
 page.figure(
     "resampling",
     plots.interval_panels(
         {run.label: {run.label: gains}},
+        rows=sorted(gains, key=lambda name: -gains[name].value),
         label="change in accuracy",
         null=0,
-        colours=colours,
+        colours=colours | {from_lowest: Method.LOW_ENERGY.colour},
     ),
-    "Each strategy's change in accuracy from one sample, with paired 95% intervals.",
+    "Each strategy's change in accuracy from one sample, with paired 95% intervals. The two votes are among whole samples.",
 )
 page.table(
     "resampling",
@@ -185,47 +303,56 @@ page.table(
         name: {
             "accuracy": summarise(right[name]),
             "tokens a question": round(rows["tokens"].mean()),
-            "mended": (rows["right"] > outcomes[strategies.ONE]["right"]).sum(),
-            "spoilt": (rows["right"] < outcomes[strategies.ONE]["right"]).sum(),
+            "mended": (rows["right"] > first).sum(),
+            "spoilt": (rows["right"] < first).sum(),
         }
         for name, rows in outcomes.items()
     },
     "Accuracy with 95% intervals, the tokens written, and the first answers that each strategy turned right or wrong.",
-    digits=3,
 )
 
 # %% tags=["hide-input"]
+majority = strategies.MAJORITY
 questions = {
     "Does the lowest-energy step beat a random one?": (from_lowest, from_random),
     "Does our suspect step beat a random one?": (from_suspect, from_random),
-    "Does the lowest-energy step beat starting afresh?": (
-        from_lowest,
-        strategies.MAJORITY,
-    ),
-    "Does our suspect step beat starting afresh?": (from_suspect, strategies.MAJORITY),
-    "Does `p_wrong` improve the vote?": (strategies.WEIGHTED, strategies.MAJORITY),
+    "Does the lowest-energy step beat starting afresh?": (from_lowest, majority),
+    "Does our suspect step beat starting afresh?": (from_suspect, majority),
+    "Does `p_wrong` improve the vote?": (strategies.WEIGHTED, majority),
 }
 gaps = {
     question: summarise(right[one] - right[other])
     for question, (one, other) in questions.items()
 }
-lines = []
+answers = {}
 for question, gap in gaps.items():
     if question not in clear(gaps):
-        answer = "We cannot tell"
-    elif gap.value > 0:
-        answer = "Yes"
+        answers[questions[question]] = "We cannot tell"
     else:
-        answer = "No, it is worse"
-    lines.append(f"- {question} **{answer}.** The difference is {gap.text(3)}.")
-page.say("\n".join(lines))
-if (solved := outcomes[strategies.ONE]["right"].sum()) < FEW:
+        answers[questions[question]] = "Yes" if gap.value > 0 else "No, it is worse"
+page.say(
+    "\n".join(
+        f"- {question} **{answers[pair]}.** The difference in accuracy is {gaps[question]}."
+        for question, pair in questions.items()
+    )
+)
+page.say(
+    "The answers in bold allow for there being five tests (Holm's method), and the intervals do not. The step detector learned from other models' "
+    "solutions, so it may do worse on this model's own. [You can run the experiment](detector.md#does-trying-again-help) on another model."
+)
+if first.sum() < FEW:
     page.say(
-        f"> Only {solved} of the first samples are right. A model that seldom finds the answer gives a vote "
+        f"> Only {first.sum()} of the first samples are right. A model that seldom finds the answer gives a vote "
         "little to work with, so this is weak evidence about a stronger one."
     )
-
-# %% [markdown]
-# The answers in bold allow for there being five tests (Holm's method), and the intervals do not. The experiment fits a step detector for its own model. That learns from
-# other models' solutions, read without our instructions, so it may do worse on these traces than the one above. To run the experiment on your own model, see
-# [Find wrong answers](detector.md#does-trying-again-help).
+difference = (
+    "no clear" if answers[from_lowest, majority] == "We cannot tell" else "a clear"
+)
+on_mending = (
+    f"For the same tokens, {run.model_title} gets {right[from_lowest][0]:.0%} of {len(first)} {run.dataset_title} questions right by writing again from its "
+    f"lowest-energy step, and {right[majority][0]:.0%} by starting afresh: {difference} difference."
+)
+page.say(on_mending)
+page.summary(
+    "\n".join(f"- {point}" for point in [on_energy, *on_naming[:1], on_mending])
+)

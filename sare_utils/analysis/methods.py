@@ -68,7 +68,7 @@ class Method(StrEnum):
 
     # Scores of single steps.
     LOW_ENERGY = "Low energy", Family.ENERGY
-    LOW_DEBIASED_ENERGY = "Low debiased energy", Family.ENERGY
+    LOW_ENERGY_FOR_LENGTH = "Low energy for its length", Family.ENERGY
     STEP_LENGTH = "Step length", Family.RIVAL
     POSITION = "Position", Family.RIVAL
     PLACE = "Length and position", Family.RIVAL

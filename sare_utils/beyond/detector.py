@@ -36,7 +36,7 @@ _WORTH_A_BAR = 16  # traces
 class Detector:
     """Gives a trace its chance of being wrong. `fit_detector` and `load_detector` make one.
 
-    `check` takes text. The other methods take a `run`, stored or from `measure(..., tokens=True)`, of the
+    `check` takes text. The other methods take a `run`, stored or from `measure`, of the
     model and step mode that the detector was fitted for. No label is read.
     """
 

@@ -64,7 +64,7 @@ class Evidence:
         rows = {} if table is None else table.groupby("id", sort=False).indices
         if table is None or not all(trace in rows for trace in self.traces["id"].tolist()):
             raise NotMeasured(
-                f"This needs the traces' tokens. Pass `tokens=True` to `measure`. {_HOW_TO_ADD}"
+                f"This needs the traces' tokens. Do not pass `tokens=False` to `measure`. {_HOW_TO_ADD}"
             )
         pieces, *numbers = (table[name].to_numpy() for name in ("token", "step", "logprob", "entropy"))
         found = {}

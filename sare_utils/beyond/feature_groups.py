@@ -9,6 +9,7 @@ import pandas as pd
 
 from sare_utils.analysis.detection import Cases
 from sare_utils.beyond.evidence import LATE, MIDDLE, Evidence, NotMeasured
+from sare_utils.beyond.numbers import numbers_in
 from sare_utils.beyond.token_features import (
     answer_checks,
     confidence_at_answer,
@@ -110,11 +111,12 @@ def _token_confidence(_: Cases, evidence: Evidence) -> np.ndarray:
     return np.array([[*confidence_at_numbers(*own), *confidence_at_answer(*own)] for own in each])
 
 
-def _number_checks(_: Cases, evidence: Evidence) -> np.ndarray:
+def _number_checks(cases: Cases, evidence: Evidence) -> np.ndarray:
+    """They need only the text, so a run without tokens has them too."""
     rows = []
-    for trace, numbers in evidence.numbers.items():
-        texts = evidence.tokens[trace].text, evidence.questions[trace]
-        rows.append([*number_checks(numbers), *answer_checks(numbers, *texts)])
+    for response, question in zip(cases.traces["response"], evidence.questions.values(), strict=True):
+        numbers = numbers_in(response, question)
+        rows.append([*number_checks(numbers, question), *answer_checks(numbers, response, question)])
     return np.array(rows, float)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from sare_utils.analysis.detection import stratified_splits
-from sare_utils.analysis.energies import with_energy
+from sare_utils.analysis.energies import beyond_length, with_energy
 from sare_utils.analysis.methods import Method
 from sare_utils.analysis.options import Analysis
 from sare_utils.analysis.ranking import FEW, Ranking
@@ -43,9 +43,8 @@ STACKS = {
     Method.OURS_AND_GEOMETRY: (*DESIGN, GEOMETRY),
 }
 # Scores that need no labels: each one's column, and the sign that makes higher mean wrong.
-UNTRAINED = {
+UNTRAINED: dict[str, tuple[str, int]] = {
     Method.LOW_ENERGY: ("energy", -1),
-    Method.LOW_DEBIASED_ENERGY: ("energy_debiased", -1),
     Method.STEP_LENGTH: ("n_tokens", 1),
     Method.POSITION: ("step", 1),
     Method.ENTROPY: ("neg_entropy", -1),
@@ -225,11 +224,20 @@ def recorded_step_tables() -> dict[Run, pd.DataFrame]:
     return {replace(run, dataset_title=_title(run.dataset)): table for run, table in tables.items()}
 
 
-def step_ranking(table: pd.DataFrame) -> Ranking:
-    """Every score of a `table` from `step_table`, on the judged steps that have an energy."""
-    # With `layers`, no step has a debiased energy. That leaves the score out, and not the steps.
-    untrained = {method: how for method, how in UNTRAINED.items() if table[how[0]].notna().any()}
-    steps = table[table["judged"]].dropna(subset=[column for column, _ in untrained.values()])
-    scores = {method: sign * steps[column].to_numpy(float) for method, (column, sign) in untrained.items()}
-    scores |= {method: steps[method].to_numpy(float) for method in STACKS if method in steps}
-    return Ranking(steps["wrong"].to_numpy(), scores, steps["problem_id"].to_numpy())
+def trained_on(table: pd.DataFrame) -> str:
+    """The runs that the risks in a `table` from `step_table` learned from, or "" if it is cross-validated."""
+    return table["trained_on"].iloc[0] if "trained_on" in table else ""
+
+
+def step_ranking(table: pd.DataFrame, folds: int = Analysis.folds) -> Ranking:
+    """Every score of a `table` from `step_table`, on the judged steps that have an energy.
+
+    `folds` is the number that it was cross-validated with.
+    """
+    steps = table[table["judged"]].dropna(subset=[column for column, _ in UNTRAINED.values()])
+    scores = {method: sign * steps[column].to_numpy(float) for method, (column, sign) in UNTRAINED.items()}
+    scores[Method.LOW_ENERGY_FOR_LENGTH] = -beyond_length(steps["energy"], steps["n_tokens"]).to_numpy()
+    for method in (method for method in STACKS if method in steps):
+        risks = steps[method].to_numpy(float)
+        scores[method] = risks if trained_on(table) else risks[None]
+    return Ranking(steps["wrong"].to_numpy(), scores, steps["problem_id"].to_numpy(), folds)

@@ -12,7 +12,9 @@ from sare_utils.text.numerals import with_words_as_digits
 _NUMBER = re.compile(r"(?<![\d.])(?:\d{1,15}(?:,\d{3}){0,4}(?:\.\d{1,15})?|\.\d{1,15})(?!\d)")
 _STEP_LABEL = re.compile(r"\bStep \d+|^[ *#]{0,4}\d{1,2}[.)] ", re.IGNORECASE | re.MULTILINE)
 _AFTER_EQUALS = re.compile(r"(?:=|\\approx|≈)(?:[ \\$€£*({]|boxed){0,8}(-?)[\\$€£]{0,2}$")
-_GOES_ON = re.compile(r"%? ?(?:[-+*/^x\xd7÷] ?[\\$(]{0,2}[\d.]|\\times|\\div|\\cdot|[a-z]\b|\()")
+_GOES_ON = re.compile(
+    r"%?(?: [a-z]+)? ?(?:[-+*/^x\xd7÷] ?[\\$(]{0,2}[\d.]|\\times|\\div|\\cdot)|[a-zA-Z]\b|\("
+)
 _IN_PLAIN_SIGNS = [
     (re.compile(r"\\text\{[^{}]*\}|\\left|\\right|\\[()\[\],! ]|\\?[$€£]|(?<=\d),(?=\d{3})"), ""),
     (re.compile(r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}"), r"((\1)/(\2))"),

@@ -202,6 +202,7 @@ def _draw(
         plan, chance = plans[asked.row], np.nan
         if plan.step == 1 and ids:
             trace = {name: plan.trace[name] for name in ("id", "question", "question_tokens")}
+            trace["response"] = lm.decode(ids)
             chance = p_wrong(trace, Transcript(0, asked.prompt, ids), activations)
         # An empty draw still costs a pass, and must use up the budget.
         plan.rows.append(_answer(plan.trace, lm.decode(plan.kept + ids), max(1, len(ids)), chance))

@@ -15,7 +15,16 @@ from sare_utils.analysis.options import Analysis
 from sare_utils.analysis.ranking import Ranking, require_both_classes
 from sare_utils.beyond import first_error
 from sare_utils.beyond.evidence import question_keys
-from sare_utils.beyond.feature_groups import GEOMETRY, MEAN_STATES, NUMBER_CHECKS, PLAIN, features_of
+from sare_utils.beyond.feature_groups import (
+    GEOMETRY,
+    LAST_TOKEN_STATES,
+    MEAN_STATES,
+    NUMBER_CHECKS,
+    PLAIN,
+    STEP_END_STATES,
+    TOKEN_CONFIDENCE,
+    features_of,
+)
 from sare_utils.beyond.learned_rivals import probe, tf_idf, word_counts
 from sare_utils.beyond.stacking import (
     DESIGN,
@@ -48,7 +57,15 @@ STACKS: dict[str, tuple[str, ...]] = {
     Method.OURS_AND_GEOMETRY: (*DESIGN, _SARE, *GEOMETRY),
 }
 # All else that was tried on the design run.
-CANDIDATES: dict[str, tuple[str, ...]] = {}
+CANDIDATES: dict[str, tuple[str, ...]] = {
+    "+ confidence at numbers": (*FIRST_DESIGN, TOKEN_CONFIDENCE),
+    "+ number checks": (*FIRST_DESIGN, NUMBER_CHECKS),
+    "+ the last token's hidden state": (*FIRST_DESIGN, *LAST_TOKEN_STATES),
+    "+ each step's last token's": (*FIRST_DESIGN, *STEP_END_STATES),
+    "+ the response's mean hidden state": (*FIRST_DESIGN, *MEAN_STATES),
+    "+ all five": (*DESIGN, *STEP_END_STATES, *MEAN_STATES),
+    "+ step risks": (*FIRST_DESIGN, _STEP_RISKS),
+}
 _ONCE = -1  # the `repeat` of a score that was trained once, on other runs
 
 
@@ -83,7 +100,7 @@ def leaderboard(run: Run, learned: pd.DataFrame | None, analysis: Analysis) -> R
         scores[key] = by_repeat.to_numpy(float)[0 if _ONCE in by_repeat.index else slice(None)]
     if Method.SARE_AND_COUNT not in scores:
         scores[Method.SARE_AND_COUNT] = cases.out_of_fold(cases.folds(), baselines[Method.TOKEN_COUNT])
-    return Ranking(cases.wrong, scores, cases.groups)
+    return Ranking(cases.wrong, scores, cases.groups, analysis.folds)
 
 
 def judged_traces(run: Run, learned: pd.DataFrame | None, analysis: Analysis) -> pd.DataFrame:
@@ -105,7 +122,9 @@ def with_deep_thinking(run: Run, board: Ranking, analysis: Analysis) -> Ranking:
     ratio = ids.map(ratios.set_index("id")["ratio"]).to_numpy(float)
     kept = ~np.isnan(ratio)
     scores = {name: np.asarray(score)[..., kept] for name, score in board.scores.items()}
-    return Ranking(board.wrong[kept], scores | {Method.DEEP_THINKING: -ratio[kept]}, board.groups[kept])
+    return Ranking(
+        board.wrong[kept], scores | {Method.DEEP_THINKING: -ratio[kept]}, board.groups[kept], board.folds
+    )
 
 
 class _Described(NamedTuple):

@@ -12,12 +12,21 @@ from sklearn.preprocessing import StandardScaler
 from sare_utils.analysis.detection import Cases, Splits, stratified_splits
 from sare_utils.analysis.ranking import FEW, require_both_classes
 from sare_utils.beyond.evidence import question_keys
-from sare_utils.beyond.feature_groups import LAST_STEP_STATES, PLAIN, features_of
+from sare_utils.beyond.feature_groups import (
+    LAST_STEP_STATES,
+    LAST_TOKEN_STATES,
+    NUMBER_CHECKS,
+    PLAIN,
+    TOKEN_CONFIDENCE,
+    features_of,
+)
 from sare_utils.store.comparing import Measured
 
 # Version 0.3's groups, which need neither tokens nor last tokens' hidden states.
 FIRST_DESIGN = (*PLAIN, *LAST_STEP_STATES)
-DESIGN = FIRST_DESIGN
+# With those of `rivals.CANDIDATES` that raised its AUROC for SmolLM2-1.7B on GSM8K. Step risks were ruled out
+# beforehand, since a detector must be fittable with no labelled steps.
+DESIGN = (*FIRST_DESIGN, TOKEN_CONFIDENCE, NUMBER_CHECKS, *LAST_TOKEN_STATES)
 INNER_FOLDS = 5
 PENALTIES = np.array([1e1, 1e2, 1e3, 1e4, 1e5])
 _REACH = 6  # standard deviations, past which one odd trace would decide a score

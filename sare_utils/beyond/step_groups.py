@@ -92,7 +92,7 @@ def _number_checks(evidence: Evidence) -> np.ndarray:
             step = int(tokens.step[np.searchsorted(tokens.ends, number.start, "right")])
             by_step.setdefault((trace, step), []).append(number)
     rows = [
-        [*number_checks(by_step.get((trace, step), [])), *of_trace[trace]]
+        [*number_checks(by_step.get((trace, step), []), evidence.questions[trace]), *of_trace[trace]]
         for trace, step in _each_step(evidence)
     ]
     return np.array(rows, float)

@@ -50,28 +50,32 @@ def _doubt(tokens: Tokens, where: np.ndarray) -> list[float]:
     return np.log(_FLOOR + np.array(summary)).tolist()
 
 
-def number_checks(numbers: Sequence[Number]) -> list[float]:
-    """Of a step's or a response's `numbers`: counts of what a careful reader would query."""
+def number_checks(numbers: Sequence[Number], question: str) -> list[float]:
+    """Of a step's or a response's `numbers`: counts of what a careful reader would query.
+
+    With no `question`, nobody can say which numbers are new.
+    """
     new = [number for number in numbers if number.is_first_mention and not number.is_given]
-    counts = [
-        len(new),
-        sum(number.is_result for number in numbers),
-        sum(not number.is_result for number in new),  # from nowhere
-        sum(number.is_result and not number.is_used_later for number in numbers),
-        sum(number.is_miscalculated for number in numbers),
-        sum(number.is_negative for number in numbers),
-        sum(not number.value.is_integer() for number in new),
+    of_new = [len(new), sum(not n.is_result for n in new), sum(not n.value.is_integer() for n in new)]
+    results = [number for number in numbers if number.is_result]
+    of_results = [
+        len(results),
+        sum(not number.is_used_later for number in results),
+        sum(number.is_miscalculated for number in results),
+        sum(number.is_negative for number in results),
     ]
-    return np.log1p(counts).tolist()
+    return np.log1p([*(of_new if question else [np.nan] * 3), *of_results]).tolist()
 
 
 def answer_checks(numbers: Sequence[Number], response: str, question: str) -> list[float]:
     """Whether the `response` used what the `question` gave, and the form of the last of its `numbers`."""
     given, used = values_in(question), values_in(response)
     unused = sum(not is_among(value, used) for value in given)
-    of_question = [np.log1p(len(given)), unused > 0, unused / max(1, len(given))]
+    of_question = (
+        [np.log1p(len(given)), unused > 0, unused / max(1, len(given))] if question else [np.nan] * 3
+    )
     if not numbers:
         return [*of_question, *[np.nan] * 6]
     last = numbers[-1]
     form = [last.value.is_integer(), last.value % 5 == 0, last.value == 0, np.log1p(last.value)]
-    return [*of_question, *form, last.is_given, last.is_first_mention]
+    return [*of_question, *form, last.is_given if question else np.nan, last.is_first_mention]

@@ -31,7 +31,7 @@ class Measurement:
     traces: pd.DataFrame  # the given rows, with their length and confidence
     steps: pd.DataFrame  # a row for each step
     pooled: pd.DataFrame  # states at two depths, of each step and (step 0) the whole response
-    tokens: pd.DataFrame | None = None  # a row for each token, if asked for
+    tokens: pd.DataFrame | None = None  # a row for each token, which a detector reads
     measured_by: tuple[str, str | None, str] | None = None  # the model, its revision, and the step mode
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
@@ -44,7 +44,7 @@ def measure(
     steps: str = MeasureSettings.steps,
     *,
     energies: Mapping[str, EnergyFunction] | None = None,
-    tokens: bool = False,
+    tokens: bool = True,
     chat_template_args: dict[str, Any] | None = None,
     batch_size: int | None = None,
     progress: bool = True,
@@ -55,7 +55,7 @@ def measure(
     bring its own `id`, `token_ids` and `steps`. One that cannot be measured says why in `unmeasured`.
 
     `steps` is the step mode. `energies` names further columns, each a function from one step's hidden
-    states, a float32 tensor of (layers, tokens, width), to a number. `tokens` asks for the per-token table.
+    states, a float32 tensor of (layers, tokens, width), to a number. `tokens` keeps the per-token table.
     `chat_template_args` go to the chat template, and `batch_size` is the most traces at once.
     `progress` shows a bar.
     """

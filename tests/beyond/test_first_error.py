@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import replace
+from statistics import harmonic_mean
 
 import numpy as np
 import pandas as pd
@@ -11,12 +12,15 @@ import torch
 from scipy.spatial.distance import jensenshannon
 
 import sare_utils as sare
-from sare_utils.beyond import deep_thinking, first_error, resampling, stacking, strategies, voting
+from sare_utils.analysis.methods import Method
+from sare_utils.beyond import deep_thinking, first_error, resampling, stacking, strategies
+from sare_utils.beyond.feature_groups import features_of
 from sare_utils.cli import arguments
 from sare_utils.store.folder import RunFolder
 from tests.beyond.test_detector import WORDS
 from tests.inputs.test_traces import lines
 from tests.support import tiny
+from tests.support.chapters import definitions
 
 
 def labelled_rows(n, seed, planted=True):
@@ -79,6 +83,35 @@ def test_with_no_sign_the_step_detector_is_at_chance_though_traces_repeat(tiny_f
     assert ranking.estimate("Hidden states").value < 0.68
 
 
+def test_steps_are_learned_from_another_runs_other_questions_alone(labelled, tiny_folder, tmp_path):
+    own = scored(tmp_path, tiny_folder, "own", labelled_rows(40, 3))
+    table = first_error.step_table(own, sare.Analysis(), [labelled])
+    apart = first_error.fit_steps([replace(labelled, traces=labelled.traces.iloc[40:])])
+    np.testing.assert_allclose(
+        table[Method.OURS], first_error.step_risks(apart.stack, own)["risk"], atol=1e-5
+    )
+    assert first_error.step_ranking(table).scores[Method.OURS].ndim == 1
+
+    # ProcessBench's F1, one solution at a time.
+    table[Method.OURS] = np.random.default_rng(0).random(len(table)) * np.where(table["wrong"], 0.9, 0.3)
+    table[first_error.threshold_of(Method.OURS)], hits = 0.55, {True: [], False: []}
+    for _, steps in table.groupby("id"):
+        risk = steps[Method.OURS].to_numpy()
+        first = [risk[at] * np.prod(1 - risk[:at]) for at in range(len(risk))]
+        named = np.arange(len(risk)) == (np.argmax(first) if sum(first) > 0.55 else -1)
+        hits[steps["wrong"].any()].append((named == steps["wrong"]).all())
+    expected = harmonic_mean([np.mean(each) for each in hits.values()])
+    assert 0.3 < expected < 1
+    assert definitions("08").process_f1(table, Method.OURS)["F1"][0] == pytest.approx(expected)
+
+
+def test_the_threshold_parts_flawed_solutions_from_flawless_ones():
+    judged = pd.DataFrame(
+        {"marked": [0, 0, 2, 1, 3], "p_flawed": [0.2, 0.4, 0.5, 0.9, 0.3], "suspect": [1, 1, 2, 1, 1]}
+    )
+    assert 0.4 <= first_error._best_threshold(judged) < 0.5
+
+
 def test_a_saved_detector_marks_the_suspect_step_in_the_viewer(labelled, tiny_folder, tmp_path):
     sare.fit_detector(labelled).save(tmp_path / "d.json")
     rows = labelled_rows(20, 2)[1::2]
@@ -121,26 +154,6 @@ def test_the_deep_thinking_ratio_equals_a_plain_logit_lens(name, tmp_path, monke
         settled = [jensenshannon(p, chances[-1], base=2, axis=1) ** 2 <= bar for p in chances]
         assert ratio == np.mean(np.argmax(settled, axis=0) + 1 >= math.ceil(0.85 * len(chances)))
     assert 0 < found["ratio"].mean() < 1
-
-
-@pytest.mark.parametrize(
-    ("answers", "chances", "plain", "weighted"),
-    [
-        (["7", "5", "5"], [0.1, 0.9, 0.9], False, True),
-        (["7", "5", "3"], [0.9, 0.1, 0.5], True, False),
-        (["", "", "7"], [0.1, 0.1, np.nan], True, True),
-        (["", "", ""], [0.1, 0.1, 0.1], False, False),
-    ],
-)
-def test_votes(answers, chances, plain, weighted):
-    table = pd.DataFrame({"answer": answers, "p_wrong": chances, "problem_id": "q"})
-    chosen = voting.best_answers(table), voting.best_answers(table, table["p_wrong"])
-    assert [best["answer"].item() == "7" for best in chosen] == [plain, weighted]
-
-
-def test_two_spellings_of_a_number_vote_together():
-    table = pd.DataFrame({"answer": ["$18.00", "", "19", "18"], "problem_id": "q", "kind": "number"})
-    assert voting.same_answers(table).tolist() == ["$18.00", "", "19", "$18.00"]
 
 
 def test_resampling_keeps_the_start_spends_the_budget_and_hides_its_questions(
@@ -186,10 +199,27 @@ def test_resampling_keeps_the_start_spends_the_budget_and_hides_its_questions(
         step_stack.weights, first_error.fit_steps([replace(labelled, traces=unseen)]).stack.weights
     )
 
+    check_that_stored_samples_are_reused(run, labelled, tiny_folder, tmp_path, settings, prompts)
     monkeypatch.setattr(resampling, "load_model", None)
     assert arguments.main(["resample", str(run.path), str(labelled.path), "--n", "8"]) == 0
     pd.testing.assert_frame_equal(run.extra("resampling"), table)
     assert json.loads((run.path / "manifest.json").read_text()) == run.manifest
+
+
+def check_that_stored_samples_are_reused(run, labelled, tiny_folder, tmp_path, settings, prompts):
+    asked = {"seed": 1, "n": 4, "samples": 4}
+    sampled = sare.ensure_run(tiny_folder, str(tmp_path / "q.jsonl"), tmp_path, **settings, **asked)
+    with pytest.raises(sare.SareError, match="give another run"):
+        sare.resample(sampled, [labelled])
+    prompts.clear()
+    table = sare.resample(sampled, [labelled, run])
+    whole, stored = table[table["strategy"] == strategies.FROM_START], sampled.traces.query("sample < 3")
+    assert whole["problem_id"].tolist() == stored["problem_id"].tolist()
+    assert len(prompts) == len(table[table["step"] > 1].drop_duplicates(["problem_id", "step"]))
+    other = run.traces[~run.traces["problem_id"].isin(stored["problem_id"])]
+    stack = stacking.fit_runs([replace(run, traces=other)]).stack
+    expected = stack.p_wrong(features_of(sampled, stack.groups).of(stored["id"]).groups)
+    np.testing.assert_allclose(whole["p_wrong"], expected)
 
 
 def even_steps(text, ends, mode, supplied, prompt):
