@@ -66,6 +66,7 @@ page = sare.Page("07_rivals", choices)
 # | DeepConf ([Fu et al.](references.md)) | How sharply the 20 likeliest tokens' probabilities fall away | No |
 # | CoE-R, CoE-C ([Wang et al.](references.md)) | How far the response's mean [hidden state](glossary.md#hidden-state) moves and turns, layer by layer | No |
 # | SARE + count | [The paper's detector](glossary.md#sare-detector): 12 features of energy and reasoning states, and the token count | Yes |
+# | Length and confidence | The lengths and the confidence scores together, step by step | Yes |
 # | Linear probe | The response's mean hidden state, two thirds of the way up the model | Yes |
 #
 # The first three rows are controls: they need no model. What they reach can be had from the text, and says nothing about the model's reasoning.
@@ -106,6 +107,7 @@ CONTENDERS = [
     Method.OURS,
     Method.FIRST_DESIGN,
     Method.PROBE,
+    Method.PLAIN,
     Method.SARE_AND_COUNT,
     Method.QUESTION_WORDS,
     Method.ALL_WORDS,
@@ -194,23 +196,19 @@ if not all(run.has_pooled for run in boards):
 lines, answer = [], []
 for name, own in models.items():
     ours = newest(own)
-    value = {
-        method: mean_auroc(own, method)[0] for method in shown if all_have(own, method)
-    }
-    compared = [Method.SARE_AND_COUNT, Method.PROBE, Method.ALL_WORDS]
+    value = {m: mean_auroc(own, m)[0] for m in CONTENDERS if all_have(own, m)}
+    control = max((method for method in value if method.passes == 0), key=value.get)
     leads = [
         f"*{other.label}* by {lead(own, ours, other).text(3)}"
-        for other in compared
-        if other in value
+        for other in (Method.SARE_AND_COUNT, Method.PROBE, control)
     ]
-    lines.append(f"- **{name}:** {ours.label.lower()} leads {in_words(leads)}.")
-    sentence = (
-        f"For {name} on {datasets_of(own)}, {ours.label.lower()} finds wrong answers with an AUROC of {value[ours]:.2f}, "
-        f"against {value[Method.PROBE]:.2f} for a linear probe and {value[Method.SARE_AND_COUNT]:.2f} for the paper's detector."
+    lines.append(
+        f"- **{name}:** {ours.label.lower()} leads {in_words(leads)}. The last is the best score that needs no model."
     )
-    if Method.ALL_WORDS in value:
-        sentence += f" The text's words alone reach {value[Method.ALL_WORDS]:.2f}."
-    answer.append(sentence)
+    answer.append(
+        f"For {name} on {datasets_of(own)}, {ours.label.lower()} finds wrong answers with an AUROC of {value[ours]:.2f}. "
+        f"A linear probe reaches {value[Method.PROBE]:.2f}, the text alone {value[control]:.2f}, and the paper's detector {value[Method.SARE_AND_COUNT]:.2f}."
+    )
 page.say("\n".join(lines))
 
 from_the_question = [

@@ -261,6 +261,13 @@ firsts = page.each(lowest_is_first)
 caption = "The share of traces in which the chosen step is the first. Starting again from there keeps nothing."
 page.table("lowest_is_first", firsts, caption)
 
+# %% tags=["hide-input"]
+if firsts:
+    shares = span((row["the lowest-energy step"] for row in firsts.values()), ".0%")
+    page.say(
+        f"In {shares} of a run's traces, going back to the lowest-energy step only means starting afresh."
+    )
+
 # %% [markdown]
 # Now the experiment. We compare three choices of step with the obvious other use of the tokens, which is to start afresh.
 #
@@ -332,7 +339,7 @@ for question, gap in gaps.items():
         answers[questions[question]] = "Yes" if gap.value > 0 else "No, it is worse"
 page.say(
     "\n".join(
-        f"- {question} **{answers[pair]}.** The difference in accuracy is {gaps[question]}."
+        f"- {question} **{answers[pair]}.** The difference in accuracy is {gaps[question].text(3)}."
         for question, pair in questions.items()
     )
 )
