@@ -167,8 +167,8 @@ means = {
 show_aurocs(
     "leaderboard",
     means,
-    f"Mean AUROC over each model's runs ({'; '.join(means)}), with 95% intervals. The dashed line is guessing. "
-    "Grey scores need no model, and the green one is the paper's. A score is shown only if all of a model's runs have it.",
+    "Mean AUROC over each model's runs, with 95% intervals, sorted by the first model's. The dashed line is guessing. "
+    "The grey controls read only the text, and green is the paper's detector. A score is shown only if all of a model's runs have it.",
 )
 shown = [
     Method.QUESTION_WORDS,
@@ -199,27 +199,37 @@ for name, own in models.items():
     value = {m: mean_auroc(own, m)[0] for m in CONTENDERS if all_have(own, m)}
     control = max((method for method in value if method.passes == 0), key=value.get)
     leads = [
-        f"*{other.label}* by {lead(own, ours, other).text(3)}"
+        f"*{other.label}* is {lead(own, ours, other).text(3)}"
         for other in (Method.SARE_AND_COUNT, Method.PROBE, control)
     ]
-    lines.append(
-        f"- **{name}:** {ours.label.lower()} leads {in_words(leads)}. The last is the best score that needs no model."
-    )
+    line = f"- **{name}:** {ours.label.lower()}'s lead over {'; over '.join(leads)}."
+    if flattered := [run.dataset_title for run in own if rivals.is_design_run(run)]:
+        line += f" It was designed on {in_words(flattered)}, which flatters it."
+    lines.append(line)
+    called = "our detector" if ours is Method.OURS else "our detector's earlier design"
     answer.append(
-        f"For {name} on {datasets_of(own)}, {ours.label.lower()} finds wrong answers with an AUROC of {value[ours]:.2f}. "
+        f"For {name} on {datasets_of(own)}, {called} finds wrong answers with an AUROC of {value[ours]:.2f}. "
         f"A linear probe reaches {value[Method.PROBE]:.2f}, the text alone {value[control]:.2f}, and the paper's detector {value[Method.SARE_AND_COUNT]:.2f}."
     )
-page.say("\n".join(lines))
+    if all(map(rivals.is_design_run, own)):
+        answer[-1] += " Ours was designed on these traces, which flatters it."
+if lines:
+    opening = "Three comparisons matter most: with the paper's detector, with the probe, and with the best score that needs no model."
+    page.say("\n".join([opening, "", *lines]))
 
 from_the_question = [
-    run.label
+    run
     for run, board in boards.items()
     if Method.QUESTION_WORDS in board.scores
     and board.difference(newest({run: board}), Method.QUESTION_WORDS).low <= 0
 ]
 if from_the_question:
+    where = [
+        f"{name} on {in_words(run.dataset_title for run in own)}"
+        for name, own in by_model(dict.fromkeys(from_the_question)).items()
+    ]
     page.say(
-        f"In {in_words(from_the_question)}, our detector is not clearly better than the question's words alone. "
+        f"For {'; and '.join(where)}, our detector is not clearly better than the question's words alone. "
         "There it may only have learned which kinds of question are easy, such as those answered by yes or no."
     )
 
@@ -251,6 +261,7 @@ if answer:
 # And we had seen how the earlier detector and its rivals did on SmolLM3-3B's GSM8K run before we designed this one, though no candidate was tried there.
 
 # %% tags=["hide-input"]
+on_design = []
 for run, board in boards.items():
     tried = [key for key in rivals.CANDIDATES if key in board.scores]
     if tried:
@@ -265,6 +276,12 @@ for run, board in boards.items():
         }
         caption = f"Every candidate that was tried on {run.label}, with 95% intervals. The last row is the one chosen."
         page.table(page.name_for("tried", run), rows, caption, digits=3)
+        before, after = (
+            board.estimate(m).value for m in (Method.FIRST_DESIGN, Method.OURS)
+        )
+        on_design.append(
+            f"On the run that it was designed on, {run.label}, our detector's present design has an AUROC of {after:.2f}, where the earlier one has {before:.2f}."
+        )
 
 
 def against_aim(estimate, aim, lacking=()):
@@ -304,14 +321,16 @@ if tests:
         meaning = "so on this model the earlier design is the better one"
     else:
         meaning = "so the new design is not clearly better on this model"
-    page.say(
-        f"On these runs, our detector's AUROC minus the earlier one's is {gain.text(3)}, {meaning}."
+    on_design.append(
+        f"For SmolLM3-3B, its AUROC minus the earlier one's is {gain.text(3)}, {meaning}."
     )
 else:
     page.say(
         "The aims are for SmolLM3-3B on GSM8K and MATH: an AUROC of 0.87, which is 0.03 above the probe's and 0.10 above TF-IDF's. "
-        "They are **not yet testable**, since no such run here was scored by our detector."
+        "They are **not yet testable**, since no such run here was scored by our present detector."
     )
+if on_design:
+    page.say(" ".join(on_design))
 
 # %% [markdown]
 # ## Does energy add anything?
@@ -505,7 +524,7 @@ for run, agreed in page.each(with_agreement, {run: run for run in sampled}).item
         else "which could be chance"
     )
     on_samples.append(
-        f"From {span(per_question, '.0f')} answers by {run.model_title} to each {run.dataset_title} question, a vote weighted by {ours.label.lower()} "
+        f"For {run.label}, with {span(per_question, '.0f')} answers to each question, a vote weighted by {ours.label.lower()} "
         f"picks a right one {weighted[0]:.0%} of the time, against {majority[0]:.0%} for a majority vote, {clearly}."
     )
     (page.say if on_samples[1:] else page.headline)(on_samples[-1])
@@ -603,8 +622,8 @@ page.say(
 # [The next chapter](08_steps.ipynb) asks which step went wrong.
 
 # %% tags=["hide-input"]
-points = [*answer[:2], *([on_energy] if gains else []), *on_samples[:1]]
+points = [*answer[:2], *on_design[:1], on_energy if gains else "", *on_samples[:1]]
 page.summary(
-    "\n".join(f"- {point}" for point in points)
+    "\n".join(f"- {point}" for point in points if point)
     or "These runs have too few right or wrong answers to compare detectors."
 )

@@ -45,7 +45,7 @@ class Method(StrEnum):
     FLAG_EVERYTHING = "Flag everything", Family.CONTROL, "nothing", 0
 
     # Rivals from other papers, and our detector.
-    QUESTION_LENGTH = "Question length", Family.RIVAL, "the question", 0
+    QUESTION_LENGTH = "Question length", Family.CONTROL, "the question", 0
     LEAST_LOG_PROBABILITY = "Least log-probability", Family.RIVAL, "logits"
     DEEPCONF = "DeepConf", Family.RIVAL, "logits"
     COE_R = "CoE-R", Family.RIVAL, "every layer"

@@ -13,6 +13,7 @@ from sare_utils.analysis.methods import Method
 from sare_utils.beyond import learned_rivals, rivals
 from sare_utils.store.run import find_runs
 from tests.beyond.test_detector import rows
+from tests.support.chapters import CHAPTER, run_in_process
 from tests.support.stored import command, write_rows
 
 ANALYSIS = sare.Analysis(K=3, repeats=1)
@@ -66,3 +67,21 @@ def test_shared_scores_learn_from_another_runs_other_questions_alone(tiny_folder
     assert command(*flags) == 1 and "goes with --share" in capsys.readouterr().err
     assert command(*flags, "--steps", "lines", "--share", tmp_path / "shared") == 1
     assert "step mode auto" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_chapter_judges_several_answers_to_each_question(tiny_folder, tmp_path, monkeypatch):
+    """One answer in three is right, and shows it. The wrong ones agree, so the majority is always wrong."""
+    content = [
+        {
+            "question": f"Take {n}?",
+            "answer": 7,
+            "response": f"Take {n} apples.\nSo {word} {word}.\nThe final answer is: {said}",
+        }
+        for n in range(30)
+        for word, said in [("oven", 5), ("milk", 7), ("oven", 5)]
+    ]
+    run = sare.score(write_rows(tmp_path / "three.jsonl", content), tiny_folder, tmp_path, dtype="float32")
+    shown = run_in_process(CHAPTER["07"], monkeypatch, out=tmp_path, stored=str(run.path), K=3, repeats=1)
+    assert "Within a question, our detector has an AUROC of 1.00" in shown
+    assert "picks a right one 100% of the time, against 0% for a majority vote" in shown
