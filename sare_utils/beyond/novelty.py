@@ -10,9 +10,9 @@ from sklearn.preprocessing import StandardScaler
 from sare_utils.beyond.feature_groups import MEAN_STATES
 
 HIDDEN_STATE = MEAN_STATES[0]
-FAR = "its hidden states are unlike the training traces'"
-UNLIKELY = "the model finds its text far less likely than the training traces'"
-NO_ANSWER = 'it has no "The final answer is", as the training traces do'
+FAR = "it is unlike the training traces, as another task, prompt or writer would be"
+UNLIKELY = "the model would be unlikely to write it"
+NO_ANSWER = 'it does not close with "The final answer is" and an answer'
 _COMPONENTS = 16
 # The share of new traces, of the training kind, that each limit is set to decline.
 _FAR_SHARE, _UNLIKELY_SHARE = 0.01, 0.005
