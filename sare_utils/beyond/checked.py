@@ -9,6 +9,7 @@ import pandas as pd
 
 from sare_utils.beyond.choosing import best_answers
 from sare_utils.errors import SareError
+from sare_utils.inputs.records import require_readable
 from sare_utils.settings import InputSettings
 from sare_utils.store.comparing import Measured
 
@@ -110,9 +111,10 @@ def _texts(given: Any, name: str) -> list[str]:
     is_list = isinstance(given, Iterable) and not isinstance(given, str | bytes | dict | set | pd.DataFrame)
     texts = list(given) if is_list else [given]
     for place, text in enumerate(texts):
+        what = f"The {name} at index {place}" if is_list else f"The {name}"
         if not isinstance(text, str):
-            where = f" at index {place}" if is_list else ""
-            raise SareError(f"The {name}{where} must be text, not a {type(text).__name__}.")
+            raise SareError(f"{what} must be text, not a {type(text).__name__}.")
+        require_readable(what, {name: text})
     return texts
 
 

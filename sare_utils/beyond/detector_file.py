@@ -58,25 +58,27 @@ def read(source: str | Path) -> dict[str, Any]:
         if version <= FORMAT:
             return from_data(data)
     except (OSError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-        raise SareError(f"{source} is not a detector from `sare fit`, or is damaged: {cause}.") from error
+        message = f"{source} is not a detector from `sare fit`, or is damaged: {_cause(error)}."
+        raise SareError(message) from error
     raise SareError(f"{source} has format {version}, and this version reads {FORMAT}. Upgrade sare-utils.")
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError | UnicodeDecodeError):
+        return f"it is cut short, or is not JSON ({error})"
+    return f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
 
 
 def write(file: str | Path, data: Mapping[str, Any]) -> None:
     """A line for each field, so that the head of the file can be read."""
     path = Path(file).expanduser()
-    require_replaceable(path)
+    if path.is_dir() or (path.exists() and path.stat().st_size and not _is_detector(path)):
+        raise SareError(f"{file} exists, and is not a detector. Choose another name.")
     lines = [
         f"{json.dumps(name)}: {json.dumps(value, separators=(',', ':'))}" for name, value in data.items()
     ]
     with replacing(path) as draft:
         draft.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
-
-
-def require_replaceable(path: Path) -> None:
-    if path.is_dir() or (path.exists() and path.stat().st_size and not _is_detector(path)):
-        raise SareError(f"{path} exists, and is not a detector. Choose another name.")
 
 
 def _is_detector(path: Path) -> bool:
@@ -209,9 +211,10 @@ def _mean_and_scale(data: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
 def _numbers(data: dict[str, Any], name: str, *shape: int) -> np.ndarray:
     values = np.array(data[name], object)
     if values.shape != shape or not set(map(type, values.flat)) <= {int, float}:
-        raise ValueError(f"{name} must be {' x '.join(map(str, shape)) or 1} number{'s' * bool(shape)}")
+        wanted = f"{' by '.join(map(str, shape))} numbers" if shape else "a number"
+        raise ValueError(f"the field {name!r} must be {wanted}")
     if not np.isfinite(numbers := values.astype(float)).all():
-        raise ValueError(f"{name} must be finite")
+        raise ValueError(f"the field {name!r} must be finite")
     return numbers
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from dataclasses import replace
 from html.parser import HTMLParser
@@ -16,12 +17,13 @@ from sklearn.metrics import roc_auc_score
 
 import sare_utils as sare
 from sare_utils.beyond import detector_file, novelty
-from sare_utils.beyond.stacking import fit_runs
+from sare_utils.beyond.stacking import DESIGN, fit_runs
 from sare_utils.beyond.training_prompts import Prompt, training_prompts
 from sare_utils.cli import arguments
 from sare_utils.locations import RECORDED, SOURCES
 from sare_utils.model.weights import weights_checksum
 from sare_utils.store.folder import RunFolder
+from sare_utils.store.run import plain_name
 from tests.beyond.test_detector import WORDS
 from tests.beyond.test_first_error import labelled_rows
 from tests.inputs.test_traces import lines
@@ -257,6 +259,7 @@ def test_a_models_text_stays_text_in_jupyter(detector, reader):
         ("a", [], "one response or more"),
         (" ", "x", "question at index 0 is empty"),
         ("a", ["x", None], "response at index 1 must be text"),
+        ("a", "\ud83d", "half of a character"),
         ({"role": "user"}, "x", "question must be text, not a dict"),
     ],
 )
@@ -376,3 +379,34 @@ def test_a_newer_or_cut_off_file_is_refused(saved, tmp_path, change, cause):
     (tmp_path / "d.json").write_text(change(saved.read_text()))
     with pytest.raises(sare.SareError, match=cause):
         sare.load_detector(tmp_path / "d.json")
+
+
+def texts(value):
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list):
+        return [text for item in value for text in texts(item)]
+    return [value] if isinstance(value, str) else []
+
+
+def test_the_manual_lists_the_ready_made_detectors():
+    section = (SOURCES / "book/detector.md").read_text().split("## Ready-made")[1].split("\n## ")[0]
+    listed = dict(re.findall(r"^\| `(.+?)` \|.+\| (.+) \|$", section, re.MULTILINE))
+    assert listed and listed.keys() == detector_file.ready_made().keys()
+    for name, learned_steps_from in listed.items():
+        assert (sare.load_detector(name).step_stack is None) == (learned_steps_from == "None")
+
+
+@pytest.mark.parametrize("name", detector_file.ready_made())
+def test_a_ready_made_detector_is_of_a_recorded_run_and_holds_no_question(name):
+    file, detector = detector_file.ready_made()[name], sare.load_detector(name)
+    assert detector.model == name and detector.weights and detector.limits and file.stat().st_size < 2e6
+    assert detector.stack.groups == tuple(DESIGN)
+    for folder, count in detector.trained_on.items():
+        run = sare.load_run(RECORDED / plain_name(name) / folder)
+        assert run.measured_by == (name, detector.revision, detector.steps)
+        assert len(sare.Cases(run.traces, run.steps).traces) == count
+        for kind, template in run.manifest["templates"].items():
+            assert template in "{question}".join(detector.prompts[kind][:2])
+    in_prompts = {text for prompt in detector.prompts.values() for text in prompt[:2]}
+    assert max(map(len, set(texts(json.loads(file.read_text()))) - in_prompts)) < 50
