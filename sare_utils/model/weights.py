@@ -60,7 +60,8 @@ def _checksum(tensors: Iterable[tuple[str, Tensor]], adapter: list[Any]) -> str:
 
 
 def _rows_digest(tensor: Tensor) -> str:
-    """Each row's bits are added as whole numbers, which is exact on any device and as quick as reading."""
-    rows = torch.atleast_1d(tensor.detach()).to(torch.bfloat16).unsqueeze(-1).flatten(1)
+    """Each row's bits are added as whole numbers, which is exact on any device, and quick."""
+    rounded = tensor.detach().to(torch.bfloat16).to(torch.float16)  # what either dtype keeps of a weight
+    rows = torch.atleast_1d(rounded).unsqueeze(-1).flatten(1)
     sums = rows.contiguous().view(torch.int16).sum(1, dtype=torch.int16)
     return hashlib.sha256(sums.cpu().numpy().tobytes()).hexdigest()

@@ -279,8 +279,9 @@ def test_a_model_is_known_by_its_weights(detector, reader, tiny_folder, tmp_path
     assert detector.check(in_memory, question, text).p_wrong == pytest.approx(expected, abs=1e-4)
     run = sare.score(traces(1, 7), moved, tmp_path, detector=detector, dtype="float32")
     assert run.traces["p_wrong"].item() == pytest.approx(expected, abs=1e-4)
-    halved = sare.load_model(tiny.model("llama").to(torch.bfloat16), tiny.tokenizer())
-    assert weights_checksum(halved.name, halved.revision) == detector.weights
+    for dtype in (torch.bfloat16, torch.float16):
+        halved = sare.load_model(tiny.model("llama").bfloat16().to(dtype), tiny.tokenizer())
+        assert weights_checksum(halved.name, halved.revision) == detector.weights
 
     edited, reordered = tiny.model("llama"), tiny.model("llama")
     edited.model.layers[2].mlp.up_proj.weight.data[3, 5] += 0.05
