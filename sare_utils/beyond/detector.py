@@ -114,7 +114,7 @@ class Detector:
             detector_file.require_widths(self.stack, self.limits, features.groups)
             alone.loc[ids] = self.stack.p_wrong(features.groups, folds.loc[ids].to_numpy())
             states = features.groups[novelty.HIDDEN_STATE]
-            why.loc[ids] = self.limits.reasons(traces.loc[ids], states) if self.limits else ""
+            why.loc[ids] = self.limits.reasons(traces.loc[ids], states, self.prompts) if self.limits else ""
         alone = alone.where(why == "")
         found = traces.filter(choosing.COLUMNS).assign(
             p_wrong=voting.with_agreement(traces, alone),
@@ -302,7 +302,7 @@ def _centroids(runs: Sequence[Run], training: Training, k: int) -> np.ndarray:
 def _limits(runs: Sequence[Run], training: Training, prompts: Prompts) -> novelty.Limits:
     name = novelty.HIDDEN_STATE
     states = [features_of(runs[at], [name]).of(ids).groups[name] for at, ids in _training_ids(training)]
-    return novelty.fit_limits(choosing.with_answers(training.traces, prompts), np.vstack(states))
+    return novelty.fit_limits(choosing.with_answers(training.traces, prompts), np.vstack(states), prompts)
 
 
 def _shared_settings(runs: Iterable[Run]) -> dict[str, Any]:

@@ -198,6 +198,7 @@ def _limits(data: dict[str, Any]) -> Limits:
         most_distance=float(_numbers(data, "most_distance")),
         least_mean_logprob=float(_numbers(data, "least_mean_logprob")),
         needs_final_answer=_typed(data["needs_final_answer"], bool, "needs_final_answer"),
+        needs_prompt=_typed(data["needs_prompt"], bool, "needs_prompt"),
     )
 
 

@@ -8,11 +8,13 @@ from sklearn.decomposition import PCA
 from sklearn.preprocessing import StandardScaler
 
 from sare_utils.beyond.feature_groups import MEAN_STATES
+from sare_utils.beyond.training_prompts import Prompts, has_training_prompt
 
 HIDDEN_STATE = MEAN_STATES[0]
-FAR = "it is unlike the training traces, as another task, prompt or writer would be"
+FAR = "it is unlike the training traces, as those of another task or writer are"
 UNLIKELY = "the model would be unlikely to write it"
 NO_ANSWER = 'it does not close with "The final answer is" and an answer'
+OTHER_PROMPT = "its prompt is not the training one, which a bare question would be given"
 _COMPONENTS = 16
 # The share of new traces, of the training kind, that each limit is set to decline.
 _FAR_SHARE, _UNLIKELY_SHARE = 0.01, 0.005
@@ -36,18 +38,20 @@ class Limits(NamedTuple):
     most_distance: float
     least_mean_logprob: float
     needs_final_answer: bool
+    needs_prompt: bool
 
-    def reasons(self, traces: pd.DataFrame, states: np.ndarray) -> list[str]:
+    def reasons(self, traces: pd.DataFrame, states: np.ndarray, prompts: Prompts) -> list[str]:
         """For each of the `traces`, every way in which it is unlike the training ones. Empty if in none."""
         passed = {
             NO_ANSWER: traces["has_final_answer"].to_numpy(bool) | (not self.needs_final_answer),
+            OTHER_PROMPT: _in_prompts(traces, prompts) | (not self.needs_prompt),
             FAR: self.subspace.distance(states) <= self.most_distance,
             UNLIKELY: traces["mean_logprob"].to_numpy(float) >= self.least_mean_logprob,
         }
         return ["; ".join(why for why, ok in passed.items() if not ok[row]) for row in range(len(traces))]
 
 
-def fit_limits(traces: pd.DataFrame, states: np.ndarray) -> Limits:
+def fit_limits(traces: pd.DataFrame, states: np.ndarray, prompts: Prompts) -> Limits:
     """From the training `traces`, each with its `fold`, and their mean hidden `states`."""
     # A training trace lies nearer to the components than a new one would, so each is measured held out.
     distances, folds = np.empty(len(states)), traces["fold"].to_numpy()
@@ -58,7 +62,13 @@ def fit_limits(traces: pd.DataFrame, states: np.ndarray) -> Limits:
         most_distance=_upper_limit(distances, _FAR_SHARE),
         least_mean_logprob=-_upper_limit(-traces["mean_logprob"].to_numpy(float), _UNLIKELY_SHARE),
         needs_final_answer=bool(traces["has_final_answer"].all()),
+        needs_prompt=bool(_in_prompts(traces, prompts).all()),
     )
+
+
+def _in_prompts(traces: pd.DataFrame, prompts: Prompts) -> np.ndarray:
+    given = traces.reindex(columns=["prompt"]).to_dict("records")
+    return np.array([has_training_prompt(trace, prompts) for trace in given], bool)
 
 
 def _fit_subspace(states: np.ndarray) -> Subspace:

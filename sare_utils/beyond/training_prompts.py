@@ -12,6 +12,7 @@ from sare_utils.text.problem_text import fill
 from sare_utils.text.response import without_repeated_opener
 
 DEFAULT_KIND = "number"
+_MOST = 0.8  # of a prompt's characters
 _TELLING = 8  # characters in common with a prompt, which chance would not give
 
 
@@ -87,6 +88,16 @@ def _question_in(text: str, prompt: Prompt) -> str | None:
     start = next((size for size in range(len(before), 0, -1) if text.startswith(before[-size:])), 0)
     end = next((size for size in range(len(after), 0, -1) if text.endswith(after[:size])), 0)
     return (text[start : len(text) - end].strip() or None) if start + end >= _TELLING else None
+
+
+def has_training_prompt(trace: Row, prompts: Prompts) -> bool:
+    """Whether the `trace`'s prompt holds most of a training one. A line, such as a date, may differ."""
+    given = text_of(trace, "prompt")
+    for prompt in filter(None, prompts.values()):
+        lines = [line.strip() for line in f"{prompt.before}\n{prompt.after}".splitlines()]
+        if sum(len(line) for line in lines if line in given) >= _MOST * sum(map(len, lines)):
+            return True
+    return False
 
 
 def kind_for(trace: Row, prompts: Prompts) -> str:

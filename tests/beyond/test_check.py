@@ -157,6 +157,14 @@ def test_it_declines_few_new_traces_and_says_why_it_declines_others(detector, re
     assert (second.p_wrong, second.suspect_step, second.step_risks) == (None, None, [])
 
 
+def test_it_declines_another_prompt_but_not_one_that_differs_a_little(detector, reader):
+    bare = traces(200, 0)[:2]
+    dated = instructed(bare).assign(prompt=lambda t: t["messages"].map(reader.chat_prompt) + " 1 May")
+    for table, is_other in ((bare, True), (detector.with_prompts(bare), False), (dated, False)):
+        why = detector.assess(sare.measure(reader, table, tokens=True))["why_unscored"]
+        assert why.str.contains(novelty.OTHER_PROMPT).tolist() == [is_other] * 2
+
+
 @settings(max_examples=5)
 @given(st.integers(0, 2**32))
 def test_the_limits_decline_about_their_share_though_states_outnumber_traces(seed):
@@ -164,10 +172,10 @@ def test_the_limits_decline_about_their_share_though_states_outnumber_traces(see
     mixing = rng.normal(size=(5, 300))
     states = rng.normal(size=(1200, 5)) @ mixing + rng.normal(size=(1200, 300))
     table = pd.DataFrame({"mean_logprob": rng.normal(size=1200), "has_final_answer": True})
-    limits = novelty.fit_limits(table[:200].assign(fold=np.arange(200) % 5), states[:200])
-    assert np.mean([bool(why) for why in limits.reasons(table[200:], states[200:])]) < 0.06
+    limits = novelty.fit_limits(table[:200].assign(fold=np.arange(200) % 5), states[:200], {})
+    assert np.mean([bool(why) for why in limits.reasons(table[200:], states[200:], {})]) < 0.06
     assert all(
-        novelty.FAR in why for why in limits.reasons(table[200:], states[200:] + 2 * rng.normal(size=300))
+        novelty.FAR in why for why in limits.reasons(table[200:], states[200:] + 2 * rng.normal(size=300), {})
     )
 
 
