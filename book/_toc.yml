@@ -17,6 +17,7 @@ parts:
     chapters:
       - { file: 07_rivals, title: 7 Rivals }
       - { file: 08_steps, title: 8 Wrong steps }
+      - { file: 09_anatomy, title: 9 Anatomy }
       - { file: 10_thinking, title: 10 Thinking }
   - caption: Manual
     chapters:
