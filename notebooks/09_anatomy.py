@@ -52,13 +52,18 @@ def studied(table):
     """A table that needed the live model: one for each model, or else a recorded one."""
     found = {run: run.extra(table) for run in choices.runs}
     found = {run: rows for run, rows in found.items() if rows is not None and len(rows)}
-    if not found:
+    if found:
+        return first_of_each_model(found)
+    needs = f"> This section needs the table `{table}`, which the model makes when a run is given the setting `study`, as in `--study 32`."
+    try:
         run, rows = choices.studied(table)
-        found = {run: rows}
-        page.say(
-            f"> This section needs the model again, which the setting `study` asks for. It shows a recorded run of {run.label}."
-        )
-    return first_of_each_model(found)
+    except sare.SareError:
+        page.say(f"{needs} No run has it.")
+        return {}
+    page.say(
+        f"{needs} Your runs lack it, so this is from a recorded run of {run.label}."
+    )
+    return {run: rows}
 
 
 def with_steps(table):
@@ -183,9 +188,10 @@ if swayed:
     reading = f"So in {in_words(swayed)}, a harmless change of words moves energy by over 10%, and by more than a false number does."
 else:
     reading = "So no harmless change of words here moves energy both by over 10% and by more than a false number does."
-page.say(
-    f"{reading} One sentence shows what can happen, and not how often it does. For that we turn to whole runs."
-)
+if pairs:
+    page.say(
+        f"{reading} One sentence shows what can happen, and not how often it does. For that we turn to whole runs."
+    )
 
 # %% [markdown]
 # ## Which tokens carry the energy?
@@ -750,20 +756,20 @@ ranges = {
     }
     for run, steps in others.items()
 }
-least, most = (
-    np.min(list(paper_tables.ENERGY_RANGES.values())),
-    np.max(list(paper_tables.ENERGY_RANGES.values())),
-)
+printed_ranges = np.array(list(paper_tables.ENERGY_RANGES.values()))
+least, most = printed_ranges.min(), printed_ranges.max()
 
-ax = plots.new_figure(2.4 + 0.9 * len(ranges)).subplots()
-ax.axvspan(least, most, color=plots.GREY, alpha=0.2, lw=0, label="the paper's energies")
-colours = {name: plots.GREEN for own in ranges.values() for name in own}
-plots.intervals(ranges, ax=ax, label="sum over the layers", colours=colours)
-ax.set_xscale("log")
-plots.plain_log(ax.xaxis)
-plots.label_once(ax.figure)
+figure = plots.new_figure(2.4 + 0.9 * len(ranges))
+if ranges:
+    ax, label = figure.subplots(), "the paper's energies"
+    ax.axvspan(least, most, color=plots.GREY, alpha=0.2, linewidth=0, label=label)
+    colours = {name: plots.GREEN for own in ranges.values() for name in own}
+    plots.intervals(ranges, ax=ax, label="sum over the layers", colours=colours)
+    ax.set_xscale("log")
+    plots.plain_log(ax.xaxis)
+    plots.label_once(figure)
 caption = "The median step under each formula, with a line from the 5th to the 95th percentile. The scale is logarithmic."
-page.figure("nearby_formulas", ax, caption)
+page.figure("nearby_formulas", figure, caption)
 
 # %% tags=["hide-input"]
 page.save(
@@ -787,9 +793,15 @@ if any(next(iter(own.values())).value < least for own in ranges.values()):
         "So we have a question for the authors: do the printed energies come from Eq. 4 exactly as it is written? "
         "A formula that fits is no evidence of what they ran. Models differ, and outsized tokens can raise energy a long way."
     )
-else:
+elif ranges:
     page.say(
         "So Eq. 4 reaches the paper's scale here, and no other formula is needed to explain it."
     )
-if answer:
-    page.summary("\n".join(f"- {line}" for line in answer))
+answer = answer or [
+    "These runs are too small, or lack the tables, to say what energy measures."
+]
+page.summary("\n".join(f"- {line}" for line in answer))
+
+# %% [markdown]
+# *These analyses were settled on the SmolLM2 models before any of their results for SmolLM3-3B was seen. It was already known that its energy follows length,
+# and that its first traces had no spikes.*
