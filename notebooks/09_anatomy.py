@@ -24,6 +24,7 @@ K = 7  # reasoning states
 
 # %% tags=["hide-input"]
 from itertools import permutations
+from textwrap import fill
 
 import numpy as np
 import pandas as pd
@@ -353,13 +354,11 @@ page.table(
 
 # %% tags=["hide-input"]
 shares = {run: split["share"] for run, split in by_cause.items()}
-figure = plots.new_figure(1.3 + 0.55 * len(shares))
+figure = plots.new_figure(1.3 + 0.65 * len(shares))
 if shares:
     ax = figure.subplots()
-    names = [
-        f"{r.model_title}\n{r.dataset_title}, {len(measured[r]):,} steps"
-        for r in shares
-    ]
+    names = [f"{run.label}, {len(measured[run]):,} steps" for run in shares]
+    names = [fill(name, 24, max_lines=3) for name in names]
     table = 100 * pd.DataFrame(list(shares.values()), names)
     table["unexplained"] = 100 - table.sum(axis=1)
     colours = ["#56b4e9", "#ca9161", plots.PURPLE, plots.GREEN, "#dddddd"]
@@ -437,7 +436,7 @@ say_list(lines)
 if leaders:
     states = span((row["reasoning state"] for row in shares.values()), ".0%")
     headline = (
-        f"Of four causes tried, what explains most of the variance in energy is {in_words(leaders[:2])}. "
+        f"Of four causes tried, the largest share of the variance in steps' energy goes to {in_words(leaders[:2])}. "
         f"The paper's reasoning states explain {states}."
     )
     page.headline(headline)
@@ -598,7 +597,7 @@ for run, found in agreements.items():
 say_list(lines)
 if closest and max(closest) < 0.9:
     page.say(
-        "So none of the three is a stand-in for energy: no correlation reaches 0.9. The paper is right that the choice matters. "
+        "So none of the three ranks the steps just as energy does: no correlation reaches 0.9. The choice of measure can change a result. "
         "These few traces cannot say which measure would find wrong answers best."
     )
 elif closest:

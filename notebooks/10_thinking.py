@@ -203,8 +203,8 @@ for place, (run, found) in enumerate(agreements.items()):
     )
     if place == 0:
         headline = (
-            f"{run.model_title}'s reasoning states explain {max(state.value, 0):.0%} of the labelled role of a step, such as planning or verifying. "
-            f"A step's {best.replace('tokens so far', 'count of tokens so far')} alone explains {max(found[best].value, 0):.0%}."
+            f"In {run.model_title}, knowing a step's reasoning state removes {max(state.value, 0):.0%} of the uncertainty about its labelled role, such as planning or verifying. "
+            f"Knowing only its {best.replace('tokens so far', 'count of tokens so far')} removes {max(found[best].value, 0):.0%}."
         )
         page.headline(headline)
         answer.append(f"{headline} {reading}")
@@ -364,7 +364,7 @@ for place, (run, effects) in enumerate(role_effects.items()):
         f"{reading} Roles also differ in their words, and in how much arithmetic they hold, so a gap need not be effort."
     )
     if place == 0:
-        answer.append(f"Among steps of equal length, {in_words(findings)}.")
+        answer.append(f"Among steps of equal length, {'. '.join(findings)}.")
 
 # %% [markdown]
 # ## With and without thinking
@@ -582,8 +582,10 @@ for run, steps in steps_by_part.items():
             y = own["energy"].quantile([0.25, 0.5, 0.75]).unstack()[enough]
             ax.fill_between(x, y[0.25], y[0.75], color=colour, alpha=0.15, linewidth=0)
             ax.plot(x, y[0.5], color=colour, marker=marker, label=label)
-    ax.set(xscale="log", xlabel="tokens in the step", ylabel="energy")
-    plots.plain_log(ax.xaxis)
+    ax.set(xlabel="tokens in the step", ylabel="energy")
+    ax.set_xscale("log", base=2)
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.set_ylim(bottom=min(0, ax.get_ylim()[0]))
     plots.label_once(ax.figure)
     caption = f"The median energy of {run.model_title}'s steps at each length, with the middle half shaded. A point stands for at least 5 steps."
     page.figure(page.name_for("thinking_by_length", run), ax, caption)
