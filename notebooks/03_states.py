@@ -37,8 +37,10 @@ from sklearn.cluster import KMeans
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import sare_utils as sare
+from sare_utils.analysis import roles
 from sare_utils.analysis.bootstrap import holm
 from sare_utils.analysis.effect_sizes import spearman
+from sare_utils.analysis.energies import has_energy
 from sare_utils.analysis.ranking import FEW
 from sare_utils.analysis.state_words import question_folds, words_in
 from sare_utils.analysis.states import spectra_of
@@ -274,7 +276,28 @@ if named:
     page.summary(counting)
 
 # %% [markdown]
-# Words are only a stand-in for roles. [Chapter 10](10_thinking.ipynb) tests the same claim against roles that people labelled.
+# Words are only a stand-in for roles. [Chapter 10](10_thinking.ipynb) tests the same claim against roles that people labelled, in traces
+# that another model wrote.
+
+
+# %% tags=["hide-input"]
+def agreement_with_people(table):
+    return roles.role_agreement(roles.labelled_states(table, choices.analysis))
+
+
+models = {run.model for run in choices.runs}
+labelled = {
+    run: table
+    for run, table in roles.role_tables(choices.all_runs).items()
+    if run.model in models and has_energy(table, choices.analysis.energy)
+}
+for run, found in page.each(agreement_with_people, labelled).items():
+    lead = found[roles.LEAD]
+    reading = "clearly more" if lead.low > 0 else "not clearly more"
+    page.say(
+        f"There, knowing a step's reasoning state in {run.model_title} removes {found[roles.STATE].value:z.1%} of the uncertainty about its "
+        f"role. That is {reading} than a count of tokens or steps removes: the lead is {lead.text(3)}."
+    )
 
 # %% [markdown]
 # ## Moving between reasoning states

@@ -37,6 +37,7 @@ from sare_utils.analysis.energies import TREATMENTS, graded, has_energy
 from sare_utils.analysis.ranking import FEW, Ranking, has_few
 from sare_utils.book import plots
 from sare_utils.book.sentences import in_words, span
+from sare_utils.errors import CannotCompute
 from sare_utils.store.comparing import by_model, first_only
 
 choices = sare.Choices(globals())
@@ -168,15 +169,43 @@ page.table("variance_shares", shares, "The share of energy's variance.")
 # %%
 page.verdict("non_uniform", clustered, statistic=share_between)
 
+# %% [markdown]
+# A trace's first step follows the prompt and not other reasoning, so it may stand apart for that reason alone. To see whether the rest differ,
+# we leave it out. We added this check after seeing SmolLM3-3B's result, so it decides no verdict.
+
+
+# %%
+def after_the_first(steps):
+    later, beyond_length = steps[steps["step"] > 1], "energy_beyond_length"
+    if len(later) < FEW:
+        raise CannotCompute(f"it needs {FEW} steps that are not a trace's first")
+    return {
+        "all steps": share_between(steps, "energy", "state")[0],
+        "with length taken out": share_between(steps, beyond_length, "state")[0],
+        "and without first steps": share_between(later, beyond_length, "state")[0],
+    }
+
+
+narrowed = page.each(after_the_first, clustered)
+means = {
+    name: pd.DataFrame(own.values()).mean() for name, own in by_model(narrowed).items()
+}
+caption = (
+    "The share of variance between reasoning states, as a mean over each model's runs."
+)
+page.table("variance_after_the_first", means, caption, digits=3)
+
 # %% tags=["hide-input"]
-between = []
-for name, own in by_model(shares).items():
-    values = (row["between reasoning states"].value for row in own.values())
-    between.append(f"{span(values, '.0%')} in {name}")
-if between:
-    sentence = f"The share of energy's variance that lies between reasoning states is {in_words(between)}."
-    page.say(f"{sentence} The rest is among steps of the same reasoning state.")
-    page.summary(sentence)
+for name, row in means.items():
+    every, level, later = row
+    sentence = f"In {name}, reasoning states account for {every:.1%} of energy's variance, and for {level:.1%} with length taken out."
+    if later < level / 3 and level > 0.03:
+        sentence += (
+            f" Most of that is a trace's first step: without it, {later:.1%} is left."
+        )
+    page.say(sentence)
+    if name == next(iter(means)):
+        page.summary(sentence)
 
 # %% [markdown]
 # ## Does energy jump between phases?

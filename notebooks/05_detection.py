@@ -490,23 +490,31 @@ fitted = page.each(weights, {run: cases[run] for run in rankings})
 page.save("coefficients", fitted, "The weight of each standardised feature.")
 
 # %% tags=["hide-input"]
-figure = plots.new_figure(4.6)
+figure = plots.new_figure(5.2)
 if fitted:
-    table = pd.concat(
-        own.rename("weight")
-        .rename_axis("feature")
-        .reset_index()
-        .assign(model=run.model_title)
-        for run, own in fitted.items()
-    ).reset_index(drop=True)
-    ax = figure.subplots()
-    look = {"color": plots.GREEN, "alpha": 0.8, "linewidth": 0}
-    sns.scatterplot(table, x="weight", y="feature", style="model", ax=ax, **look)
-    ax.axvline(0, color=plots.GREY, linestyle="--", linewidth=1)
+    ax, of_models = figure.subplots(), by_model(fitted)
+    for place, (name, own) in enumerate(of_models.items()):
+        table = pd.DataFrame(own.values())
+        rows = np.arange(table.shape[1]) + 0.6 * (place + 0.5) / len(of_models) - 0.3
+        look = {
+            "marker": "os^Dv*"[place % 6],
+            "s": 20,
+            "ec": plots.GREEN,
+            "label": name,
+        }
+        ax.scatter(
+            table,
+            np.tile(rows, (len(table), 1)),
+            fc="white" if place % 2 else plots.GREEN,
+            **look,
+        )
     ax.set(
-        xlabel="change in the log odds of a wrong answer, for one standard deviation",
-        ylabel="",
+        yticks=range(table.shape[1]),
+        yticklabels=table.columns,
+        ylim=(table.shape[1] - 0.5, -0.5),
     )
+    ax.axvline(0, color=plots.GREY, linestyle="--", linewidth=1)
+    ax.set(xlabel="weight, for one standard deviation of the feature")
     plots.label_once(figure)
 caption = "Each dot is one run. Right of the dashed line, more of the feature points to a wrong answer."
 page.figure("coefficients", figure, caption)

@@ -96,6 +96,7 @@ class Cases:
         self._use_steps(steps.iloc[order], owner[order])
         self._clustered = self._spectra, self.steps["step"].to_numpy(int), self._owner
         self._fitted: dict[bytes, States] = {}
+        self._features_by_path: dict[tuple[int, bytes, bytes], Mapping[str, float]] = {}
         self._treated: dict[str, Cases] = {}
         self._without_length = False
 
@@ -104,7 +105,7 @@ class Cases:
         self._spans = list(pairwise(np.searchsorted(owner, np.arange(len(self.traces) + 1)).tolist()))
         self._spectra = spectra_of(steps)
         self._energy_features: np.ndarray | None = None
-        self._features_by_path: dict[tuple[int, bytes], Mapping[str, float]] = {}
+        self._features_by_states: dict[bytes, pd.DataFrame] = {}
 
     def under(self, analysis: Analysis) -> "Cases":
         """The same traces and steps, by another `analysis`."""
@@ -145,8 +146,11 @@ class Cases:
 
     def features(self, states: np.ndarray) -> pd.DataFrame:
         """A row of features for each trace, given its steps' `states`. A trace with no steps has zeros."""
-        own = self.analysis.features
-        features = self._papers_features(states) if own is None else self._own_features(own, states)
+        own, key = self.analysis.features, states.tobytes()
+        if key not in self._features_by_states:
+            made = self._papers_features(states) if own is None else self._own_features(own, states)
+            self._features_by_states[key] = made
+        features = self._features_by_states[key].copy()
         return self._beyond_length(features) if self._without_length else features
 
     def _beyond_length(self, table: pd.DataFrame) -> pd.DataFrame:
@@ -162,11 +166,11 @@ class Cases:
 
     def _own_features(self, features: FeatureFunction, states: np.ndarray) -> pd.DataFrame:
         steps, ids = self.steps.assign(state=states), self.traces["id"].tolist()
-        rows = {}
+        energy, rows = steps["energy"].to_numpy(), {}
         for trace, (start, end) in enumerate(self._spans):
             if start < end:
-                # Most folds give a trace the same states, and a call on a table is slow.
-                key = trace, states[start:end].tobytes()
+                # Most folds and treatments leave a trace as it was, and a call on a table is slow.
+                key = trace, states[start:end].tobytes(), energy[start:end].tobytes()
                 if key not in self._features_by_path:
                     self._features_by_path[key] = features(steps.iloc[start:end])
                 rows[ids[trace]] = self._features_by_path[key]
