@@ -225,9 +225,12 @@ def jump_ratio(steps, column):
     return mean(jump, where=changes) / mean(jump, where=~changes).clip(1e-12)
 
 
-for steps in first_only(clustered).values():
+def check_jumps(steps):
     ours = jump_ratio(steps, "energy")
     page.compare("ratio of jumps", ours, effect_sizes.jump_ratio(steps))
+
+
+page.each(check_jumps, first_only(clustered))
 page.verdict("phases", clustered, statistic=jump_ratio)
 
 # %% [markdown]
@@ -257,9 +260,12 @@ def extremes_at_the_ends(steps, column, by):
     return mean(traces["found"]), mean(traces["by_chance"])
 
 
-for steps in first_only(clustered).values():
+def check_extremes(steps):
     ours = extremes_at_the_ends(steps, "energy", "state")
     page.compare("share of extremes", ours, effect_sizes.extremes_at_the_ends(steps))
+
+
+page.each(check_extremes, first_only(clustered))
 page.verdict("extremes", clustered, statistic=extremes_at_the_ends)
 
 # %% [markdown]
@@ -331,7 +337,7 @@ page.verdict("low_endings", clustered, statistic=low_energy)
 # %%
 by_domain = {}
 for name, own in by_model(ending_draws).items():
-    for run in eligible(own):
+    for run in eligible(own) or own:
         domain = paper_tables.DOMAINS.get(run.dataset, run.dataset_title)
         by_domain.setdefault((name, domain), []).append(own[run])
 

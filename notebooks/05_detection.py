@@ -279,7 +279,7 @@ for run, ranking in first_only(rankings).items():
     page.compare("cross-validation", ours, library)
 
 # %% [markdown]
-# Here is every score's AUROC, as a mean over each model's runs. A learned score's [interval](glossary.md#interval) covers the luck of its
+# Here is every score's AUROC, as a mean over each model's runs: those that [count towards a verdict](01_generation.ipynb), if it has any. A learned score's [interval](glossary.md#interval) covers the luck of its
 # training too, so it is wider than a baseline's.
 
 
@@ -294,7 +294,8 @@ def mean_scores(rankings, metric="AUROC"):
     }
 
 
-counted = page.counted({run: rankings[run] for run in eligible(rankings)})
+fit = [run for own in by_model(rankings).values() for run in eligible(own) or own]
+counted = page.counted({run: rankings[run] for run in fit})
 means = page.each(mean_scores, by_model(counted))
 print(f"The means are over {len(counted)} of {len(choices.runs)} runs.")
 
@@ -317,7 +318,7 @@ page.save("mean_auroc", pd.DataFrame(means), "Mean AUROC, with 95% intervals.")
 
 of_runs = {run: mean_scores({run: ranking}) for run, ranking in rankings.items()}
 page.save("auroc", of_runs, "AUROC under cross-validation, with 95% intervals.")
-if len(plots.by_dataset(of_runs)) > 1:
+if len(of_runs) > len(means):
     three = [Method.SARE_AND_COUNT, Method.TOKEN_COUNT, Method.ENTROPY]
     shown = {
         run: {method: row[method] for method in three} for run, row in of_runs.items()
@@ -361,7 +362,7 @@ def under_treatments(run):
     }
 
 
-treated = page.each(under_treatments, {run: run for run in counted})
+treated = page.each(under_treatments, {run: run for run in eligible(counted)})
 page.verdict("against_confidence", treated)
 
 # %% [markdown]

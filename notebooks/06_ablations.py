@@ -195,7 +195,8 @@ def mean_changes(rankings):
 
 
 rankings = page.each(variants)
-counted = by_model(page.counted({run: rankings[run] for run in eligible(rankings)}))
+fit = [run for own in by_model(rankings).values() for run in eligible(own) or own]
+counted = by_model(page.counted({run: rankings[run] for run in fit}))
 changes = page.each(lambda own: mean_changes(list(own.values())), counted)
 print(
     f"The means are over {sum(map(len, counted.values()))} of {len(choices.runs)} runs."

@@ -39,6 +39,8 @@ class Bootstrap:
     """Resamples of a table's `rows`. Rows that share a `problem_id` are not independent, so go together."""
 
     def __init__(self, rows: pd.DataFrame) -> None:
+        if rows.empty:
+            raise CannotCompute("no trace has the steps that it needs")
         self._question, questions = pd.factorize(rows["problem_id"])
         self._weights = _times_drawn(len(questions)).astype(float)
 

@@ -142,6 +142,10 @@ def intervals(
             y, colour = rows.index(row) + offset, (colours or {}).get(row) or colour_of(row)
             ax.plot([estimate.low, estimate.high], [y, y], color=colour, linewidth=1.2)
             ax.plot(estimate.value, y, color=colour, **dot)
+    if len(series) > 1:  # or a dot could belong to either of two rows
+        ax.grid(False, axis="y")
+        for y in range(0, len(rows), 2):
+            ax.axhspan(y - 0.5, y + 0.5, color=GREY, alpha=0.12, linewidth=0, zorder=0)
     if null is not None:
         ax.axvline(null, color=GREY, linestyle="--", linewidth=1)
     ax.set(yticks=range(len(rows)), yticklabels=list(map(label_of, rows)), ylim=(len(rows) - 0.5, -0.5))

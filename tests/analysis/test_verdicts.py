@@ -1,8 +1,10 @@
 """Each verdict's rule on data whose truth is known, and the words that it can give."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import sare_utils as sare
@@ -15,7 +17,9 @@ from sare_utils.analysis.eligibility import COMMONEST_GOLD, eligibility
 from sare_utils.analysis.energies import BEYOND_LENGTH, TREATMENTS, WITHOUT_OUTLIERS
 from sare_utils.analysis.findings import Finding
 from sare_utils.analysis.methods import Method
+from sare_utils.store.folder import RunFolder
 from tests.analysis.test_analysis import invented
+from tests.support.chapters import CHAPTER, run_in_process
 
 N = 400
 
@@ -128,3 +132,32 @@ def test_treated_cases_keep_their_states_and_lose_spikes_or_length():
         cases.treated("ranks")
     with pytest.raises(sare.SareError, match="There is no claim zeros"):
         sare.verdicts(recorded(N), only=["zeros"])
+
+
+@pytest.mark.slow
+def test_chapter_4_sees_through_a_gap_that_is_only_the_questions_difficulty(tmp_path, monkeypatch):
+    run, rng = recorded(N), np.random.default_rng(0)
+    question, sample = np.divmod(np.arange(N), 8)
+    ids = pd.Series([f"q{q}-0" + f"-{s}" * (s > 0) for q, s in zip(question, sample.tolist(), strict=True)])
+    ease = rng.random(N // 8)[question]
+    traces = run.traces.assign(id=ids, problem_id=ids.str.split("-").str[0], correct=rng.random(N) < ease)
+    owner = pd.Index(run.traces["id"]).get_indexer(run.steps["id"])
+    energy = 1 + ease[owner] + rng.normal(0, 0.05, len(owner))
+    folder = RunFolder(tmp_path / "run")
+    folder.put("traces", traces.assign(sample=sample))
+    folder.put("steps", run.steps.drop(columns="state").assign(id=ids.to_numpy()[owner], energy=energy))
+    (folder.path / "manifest.json").write_text(json.dumps(run.manifest))
+    shown = run_in_process(CHAPTER["04"], monkeypatch, stored=str(folder.path), out=tmp_path)
+    found = pd.read_csv(tmp_path / "tables/04_profiles/within_questions.csv").iloc[0]
+    assert found["any two traces, low"] > 0.7 and "does not clearly tell a wrong trace" in shown
+    assert found["two traces of one question, low"] < 0.5 < found["two traces of one question, high"]
+
+
+@pytest.mark.slow
+def test_chapter_4_says_what_traces_of_one_step_cannot_test(tmp_path, monkeypatch):
+    run, folder = recorded(N), RunFolder(tmp_path / "run")
+    folder.put("traces", run.traces)
+    folder.put("steps", run.steps.drop(columns="state").query("step == 1"))
+    (folder.path / "manifest.json").write_text(json.dumps(run.manifest))
+    shown = run_in_process(CHAPTER["04"], monkeypatch, stored=str(folder.path), out=tmp_path)
+    assert "It needs a run with 40 measured traces of three steps" in shown
