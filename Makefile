@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: book test test-all lint notebooks
+.PHONY: book test test-all lint notebooks readme
 
 # More flags for `sare run`: make book ARGS="--dataset gsm8k --n 200"
 book: .venv/installed
@@ -21,6 +21,11 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The README's opening answer, verdicts and picture, from a book of the recorded runs.
+readme: .venv/installed-dev
+	$(BIN)/sare book --out output/recorded
+	$(BIN)/python -m docs.readme output/recorded
 
 # --sync keeps whichever side of a pair was edited last.
 notebooks: .venv/installed

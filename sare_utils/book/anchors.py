@@ -10,15 +10,17 @@ def of_result(kind: str, name: str) -> str:
 
 
 def of_verdict(claim: str) -> str:
+    """The anchor of the verdict on the `claim` with that key."""
     return _slug(f"verdict-{claim}")
 
 
 def of_headline(chapter: str, place: int) -> str:
+    """The anchor of a `chapter`'s headline at that `place`, from 0."""
     return _slug(f"result-{chapter}-{place + 1}")
 
 
 def of_paper(item: str) -> str:
-    """`item` is as the paper names it, such as "Figure 1"."""
+    """The anchor of what answers an `item` of the paper, such as "Figure 1"."""
     return _slug(f"paper-{item}")
 
 

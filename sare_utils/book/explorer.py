@@ -25,7 +25,7 @@ from sare_utils.runs.selection import thinks
 from sare_utils.store.comparing import told_apart
 from sare_utils.store.run import Run
 
-MOST_QUESTIONS = 40
+MOST_QUESTIONS = 60
 _LETTERS_IN_A_MENU = 70
 
 

@@ -27,10 +27,8 @@ def as_page(chapter: NotebookNode, results: Path, verdicts: str = "") -> Noteboo
     saved = [file for cell in page.cells for file in _link_outputs(cell, results)]
     body, set_up = _without_set_up([_with_equation_anchors(cell) for cell in page.cells])
     page.cells = _with_opening(_code_after_results(body), summary, verdicts)
-    if sources:
+    if sources or set_up:
         page.cells += _foot(sources, set_up, _files_not_shown(saved, results))
-    elif set_up:
-        page.cells.append(_folded(set_up))
     return page
 
 
@@ -55,7 +53,7 @@ def _link_outputs(cell: NotebookNode, results: Path) -> list[Path]:
     saved = []
     for output in cell.get("outputs", []):
         for kind in {"text/html", "text/markdown"} & set(output.get("data", {})):
-            output.data[kind] = to_pages(output.data[kind])
+            output.data[kind] = _to_pages(output.data[kind])
         if stem := _about(output).get("saved"):
             saved.append(results / stem)
             html = _with_image_file(output.data["text/html"], stem, results).removesuffix("</div>")
@@ -63,7 +61,7 @@ def _link_outputs(cell: NotebookNode, results: Path) -> list[Path]:
     return saved
 
 
-def to_pages(html: str) -> str:
+def _to_pages(html: str) -> str:
     return re.sub(r'(<a href="[\w-]+)\.ipynb', r"\1.html", html)
 
 
@@ -136,7 +134,7 @@ def _with_opening(cells: list[NotebookNode], summary: list[str], verdicts: str) 
     if not (summary or verdicts) or (at := next(titles, None)) is None:
         return cells
     title, _, introduction = cells[at].source.partition("\n")
-    opening = "\n\n".join(['<div class="sare-summary">', *summary, to_pages(verdicts), "</div>"])
+    opening = _to_pages("\n\n".join(['<div class="sare-summary">', *summary, verdicts, "</div>"]))
     parts = [new_markdown_cell(title), *_said(opening), new_markdown_cell(introduction)]
     return [*cells[:at], *parts, *cells[at + 1 :]]
 
@@ -157,7 +155,7 @@ def _foot(sources: list[str], set_up: list[str], tables: list[str]) -> list[Note
         )
     if set_up:
         said.append(
-            "This page is a notebook, which *Notebook* at its top downloads. In its code, `choices` holds "
+            "To download this page as a notebook, choose *Notebook* at its top. In its code, `choices` holds "
             "the runs and the method, and `page` shows the results. Its parameters and imports are below."
         )
     foot = _said("\n\n".join(['<div class="sare-foot">', *said, "</div>"]))
@@ -169,7 +167,8 @@ def _said(markdown: str) -> list[NotebookNode]:
 
 
 def _shown(outputs: list[NotebookNode]) -> list[NotebookNode]:
-    return [new_code_cell(outputs=outputs, metadata={"tags": [_ONLY_OUTPUT]})] if outputs else []
+    """The cell has some code, since MyST-NB drops the output of an empty one."""
+    return [new_code_cell("pass", outputs=outputs, metadata={"tags": [_ONLY_OUTPUT]})] if outputs else []
 
 
 def _folded(sources: list[str]) -> NotebookNode:

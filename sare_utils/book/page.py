@@ -19,7 +19,7 @@ from sare_utils.analysis.claims import claims
 from sare_utils.analysis.energies import how_to_add, with_energy
 from sare_utils.analysis.ranking import FEW, Ranking, has_few
 from sare_utils.analysis.verdicts import judge
-from sare_utils.book import anchors, reports, style, tables, verdict_section
+from sare_utils.book import anchors, reports, style, tables, verdict_chart, verdict_section
 from sare_utils.book.choices import Choices
 from sare_utils.book.exports import OwnFiles
 from sare_utils.book.sentences import in_words
@@ -203,7 +203,7 @@ class Page:
         if text not in self._report.headlines:
             self._report.headlines.append(text)
         anchor = anchors.of_headline(self._report.chapter, self._report.headlines.index(text))
-        self.say(f'<div class="sare-headline" id="{anchor}">\n\n{text}\n\n</div>')
+        self._say_at(anchor, "sare-headline", text)
         self._save_report()
 
     def verdict(self, claim: str, evidence: Mapping[Run, Any], **definitions: Any) -> None:
@@ -222,12 +222,22 @@ class Page:
         judgements, about = judge(claim, self.choices.runs, evidence_of, **definitions), claims()[claim]
         self._report.verdicts[claim] = [judgement.row() for judgement in judgements]
         self._save_report()
-        self.say(f'<div id="{anchors.of_verdict(claim)}"></div>\n\n**The verdict on “{about.title}”**')
+        said = f"**The verdict on “{about.title}”**\n\n{verdict_section.verdict_sentences(judgements)}"
+        self._say_at(anchors.of_verdict(claim), "sare-verdict", said)
         if tested := [judgement for judgement in judgements if judgement.readings]:
             self.table(f"verdict-{claim}", *verdict_section.verdict_table(about, tested), about.digits)
             if drawn := verdict_section.margins_figure(about, tested):
                 self.figure(f"margins-{claim}", *drawn)
-        self.say(verdict_section.verdict_sentences(judgements))
+
+    def verdict_chart(self, verdicts: pd.DataFrame) -> None:
+        """Show a table of `verdicts`, like that of `sare.verdicts`, as a chart that links to the evidence."""
+        columns = ["value", "low", "high", "control", "bar", "margin", "margin_low", "margin_high", "verdict"]
+        table = verdicts.set_index(["model", "claim"])[columns]
+        self.save("verdicts", table, "The verdict on each of the paper's claims, for each model.", 3)
+        self._show("tables", "verdicts", verdict_chart.chart(verdicts), ())
+
+    def _say_at(self, anchor: str, style_class: str, text: str) -> None:
+        self.say(f'<div class="{style_class}" id="{anchor}">\n\n{text}\n\n</div>')
 
     def _save_report(self) -> None:
         self._report.method = reports.changed_method(self.choices.analysis)

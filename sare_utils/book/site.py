@@ -15,11 +15,12 @@ from sare_utils.book import layout, printing, reports
 from sare_utils.book.explorer import write_explorer
 from sare_utils.book.kernel import COLLECT_SELDOM
 from sare_utils.book.notebooks import without_colour
-from sare_utils.book.verdict_chart import verdict_list
+from sare_utils.book.verdict_chart import in_brief
 from sare_utils.errors import SareError
 from sare_utils.store.run import Run
 
 _BESIDE_THE_PAGES = "_extra"  # Sphinx copies what it holds into the site
+_TRACES = "traces"  # the explorer's folder
 _FROM_SOURCE = """\
 The source is at <{address}>. This installs the version that built this book, with no clone:
 
@@ -45,7 +46,7 @@ class Site:
         verdicts = {report.chapter: report.verdicts for report in reports.read_all(results)}
         for chapter, notebook in executed.items():
             name = "index" if chapter == reports.FRONT else chapter
-            page = layout.as_page(notebook, results, verdict_list(chapter, verdicts.get(chapter, {})))
+            page = layout.as_page(notebook, results, in_brief(verdicts.get(chapter, {})))
             nbformat.write(page, self._folder / f"{name}.ipynb")
             self._notebooks[name] = notebook
         if results.exists():
@@ -64,7 +65,7 @@ class Site:
         file.write_text(yaml.safe_dump(contents), encoding="utf-8")
 
     def add_explorer(self, runs: Sequence[Run], analysis: Analysis) -> None:
-        html = write_explorer(runs, analysis, self._folder / _BESIDE_THE_PAGES / "traces")
+        html = write_explorer(runs, analysis, self._folder / _BESIDE_THE_PAGES / _TRACES)
         self._fill("explorer", f"```{{raw}} html\n{html}\n```")
 
     def _fill(self, name: str, markdown: str) -> None:
@@ -107,5 +108,5 @@ def _for_printing(page: Path) -> Path:
     html = page.read_text(encoding="utf-8").replace(' loading="lazy"', "")
     html = re.sub(r'href="[\w-]+\.html#', 'href="#', html)
     html = re.sub(r'href="([\w-]+)\.html"', r'href="#document-\1"', html)
-    page.write_text(re.sub(rf' href="{layout.DOWNLOADS}/[^"]*"', "", html), encoding="utf-8")
+    page.write_text(re.sub(rf' href="({layout.DOWNLOADS}|{_TRACES})/[^"]*"', "", html), encoding="utf-8")
     return page

@@ -1,29 +1,20 @@
 """Every notebook, through papermill, on a small real run; and the built book, in a browser."""
 
 import json
-import os
 import re
-import shutil
-import subprocess
-import sys
 
 import nbformat
 import pandas as pd
 import pytest
-from playwright.sync_api import sync_playwright
-from pypdf import PdfReader
 
 import sare_utils as sare
-from sare_utils.analysis import paper_tables
 from sare_utils.cli import arguments
-from sare_utils.locations import RECORDED, SOURCES
 from sare_utils.store.folder import RunFolder
-from sare_utils.store.run import load_runs
+from tests.support.browser import assert_pages_open_cleanly_and_fit, page_of, prose, visitor
 from tests.support.chapters import CHAPTER, SCRIPTS, outputs, real_run, run_in_process, run_papermill
 
 pytestmark = pytest.mark.slow
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PUBLISH = ["--pdf", "--repository", "https://example.invalid/owner/book"]
 POOR = ["one class", "one trace", "no steps"]
 HOSTILE = (
     r'<script>window.hacked=1</script><img src="https://example.invalid/a"> $\nonsense{$ \(\bad\) =1+1 "'
@@ -39,42 +30,9 @@ def built(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def recorded(tmp_path_factory):
-    out = tmp_path_factory.mktemp("recorded")
-    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(out / "no-models")}
-    subprocess.run(
-        [sys.executable, "-m", "sare_utils", "book", "--out", out, *PUBLISH], env=offline, check=True
-    )
-    return out
-
-
-@pytest.fixture(scope="module")
 def visit():
-    """Opens a page, and fails on a console error or a request that leaves the book's folder."""
-    executable = os.environ.get("SARE_CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
-    if not executable and not os.environ.get("CI"):
-        pytest.skip("needs Chromium on the PATH, or SARE_CHROMIUM")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=executable, args=["--host-resolver-rules=MAP * ~NOTFOUND"]
-        )
-        page, faults = browser.new_page(viewport={"width": 1300, "height": 900}), []
-        page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-        page.on("pageerror", lambda error: faults.append(str(error)))
-        page.on("request", lambda r: r.url.startswith(("file:", "data:")) or faults.append(r.url))
-
-        def open_page(file):
-            faults.clear()
-            page.goto(file.as_uri(), wait_until="networkidle")
-            page.evaluate("window.MathJax?.startup?.promise")
-            assert faults == [], file.name
-            return page
-
-        yield open_page
-
-
-def prose(page):
-    return "\n".join(page.locator("article .cell_output").all_inner_texts())
+    with visitor() as opened:
+        yield opened
 
 
 def test_the_default_model_gets_some_builtin_problems_right(built):
@@ -82,77 +40,22 @@ def test_the_default_model_gets_some_builtin_problems_right(built):
     assert 0.25 <= sare.load_run(run).traces["correct"].mean() <= 0.75
 
 
-OVERFLOWING = """() => {
-    document.querySelectorAll('details.sare-printed').forEach(folded => folded.open = true);
-    const edge = document.querySelector('article').getBoundingClientRect().right + 1;
-    const wide = [...document.querySelectorAll('article :is(table, img, .sare-trace)')]
-        .filter(each => each.getBoundingClientRect().right > edge || each.scrollWidth > each.clientWidth + 2);
-    const scrolls = document.documentElement.scrollWidth > innerWidth;
-    return [scrolls, ...wide.map(each => each.innerText.slice(0, 60))];
-}"""
+def test_every_page_opens_cleanly_and_fits_a_desktop_and_a_phone(built, visit):
+    assert_pages_open_cleanly_and_fit(built, visit)
 
 
-def page_of(script):
-    return "index.html" if script.stem == "00_front" else f"{script.stem}.html"
-
-
-@pytest.mark.parametrize("which", ["built", "recorded"])
-def test_every_page_opens_cleanly_and_fits_a_desktop_and_a_phone(which, visit, request):
-    out, formulas = request.getfixturevalue(which), 0
-    for file in sorted((out / "book").glob("*.html")):
-        page = visit(file)
-        assert page.locator(".math").count() == page.locator(".math mjx-container").count(), file.name
-        assert page.locator("mjx-merror, mjx-mtext[style*=red]").count() == 0, file.name
-        assert page.evaluate(
-            "[...document.querySelectorAll('article img')].every(i => i.naturalWidth && i.alt)"
-        )
-        assert not re.search(r"\bnan\b|Edited\.", prose(page), re.IGNORECASE), file.name
-        formulas += page.locator("mjx-container").count()
-        for width in (390, 1300) if page.locator("article").count() else ():
-            page.set_viewport_size({"width": width, "height": 900})
-            assert page.evaluate(OVERFLOWING) == [False], (file.name, width)
-    assert formulas > 10 and all((out / "book" / page_of(script)).exists() for script in SCRIPTS)
-    for kind, suffix, twin in (("tables", ".csv", ".tex"), ("figures", ".png", ".pdf")):
-        files = list(out.glob(f"{kind}/*/*{suffix}"))
-        assert len(files) > 10 and all(file.with_suffix(twin).stat().st_size for file in files)
-    for file in out.glob("book/_sources/*.ipynb"):  # the pages leave out stderr, and these keep it
-        assert str(out) not in file.read_text() and '"stderr"' not in file.read_text(), file.name
-
-
-def test_the_recorded_book_shows_every_model_on_a_page_and_the_readme_repeats_its_verdicts(recorded, visit):
-    front = visit(recorded / "book/index.html")
-    assert front.locator("article blockquote").first.inner_text().startswith("These are not")
-    assert "worked out here" not in prose(front) and "was changed" not in prose(front)
-    detection = prose(visit(recorded / "book/05_detection.html"))
-    assert all(run.model_title in detection for run in load_runs([RECORDED]))
-    numbers = {paper_tables.FIGURE_OF.get(run.dataset) for run in load_runs([RECORDED])} - {None}
-    assert all((recorded / f"figures/04_profiles/figure_{number}.pdf").exists() for number in numbers)
-    assert len(list(recorded.glob("tables/0[156]_*[ns]/table_*_printed.tex"))) == 10
-    verdicts = pd.read_csv(recorded / "tables/00_front/verdicts.csv", index_col=0)
-    rows = (SOURCES / "README.md").read_text().splitlines()
-    for claim, row in verdicts.iterrows():
-        (line,) = (line for line in rows if line.startswith(f"| {claim} |"))
-        assert row["verdict"] in line and float(re.search(r"\d\.\d\d", line)[0]) == pytest.approx(
-            row["ours"], abs=0.011
-        )
-
-
-def test_a_page_offers_a_notebook_that_installs_the_package_first(recorded, built, visit):
-    page = visit(recorded / "book/04_profiles.html")
-    offered = page.locator("a.btn-download-source-button").get_attribute("href")
-    assert "pip install" not in page.locator("article").text_content()
-    first, title = nbformat.read(recorded / "book" / offered, 4).cells[:2]
-    assert f'%pip install --quiet "git+{PUBLISH[2]}"' in first.source and title.source.startswith("# ")
-    assert "pip install" not in (built / "book" / offered).read_text()
-
-
-def test_the_pdf_holds_every_chapter_with_its_figures_and_its_maths(recorded):
-    pages = PdfReader(recorded / "book/book.pdf").pages
-    text = " ".join(" ".join(page.extract_text() for page in pages).split())
-    for script in SCRIPTS:
-        assert re.search(r"^# # (.{20})", script.read_text(), re.M)[1] in text
-    assert sum(len(page.images) for page in pages) > 25
-    assert r"\sum_" in CHAPTER["02"].read_text() and r"\sum_" not in text
+def test_a_book_of_ones_own_run_shows_its_traces_and_offers_notebooks_that_read_it(built, visit):
+    run = sare.load_run(*built.glob("runs/*/*"))
+    page = visit(built / "book/explorer.html")
+    assert page.locator(".sare-trace .question").inner_text().removeprefix("Question. ") in set(
+        run.traces["question"]
+    )
+    assert page.locator(".sare-links a").count() == 0
+    cells = nbformat.read(built / "book/_sources/04_profiles.ipynb", 4).cells
+    (chosen,) = (cell.source for cell in cells if "injected-parameters" in cell.metadata.tags)
+    exec(chosen, variables := {})
+    assert [[built.parent / path, *extent] for path, *extent in variables["stored"]] == [[run.path, 48, 1]]
+    assert not any("pip install" in cell.source for cell in cells)
 
 
 def assert_text_stays_text(out, visit):
@@ -237,6 +140,11 @@ def test_scored_traces_with_hardly_a_label_give_a_book_of_what_needs_none(tiny_f
         == 0
     )
     assert_text_stays_text(tmp_path, visit)
+    explorer = visit(tmp_path / "book/explorer.html")
+    explorer.locator("select[name=question]").select_option(index=3)
+    assert (
+        HOSTILE in explorer.locator(".sare-trace").inner_text() and explorer.evaluate("window.hacked") is None
+    )
     states = prose(visit(tmp_path / "book/03_states.html"))
     assert "not the one that wrote these traces" in states and "go backward" in states
     assert "Not testable" in prose(visit(tmp_path / "book/index.html"))

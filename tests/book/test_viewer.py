@@ -90,7 +90,7 @@ def test_a_shared_copy_gains_unseen_risks_and_never_a_question(labelled, tmp_pat
 
 def test_the_explorer_shows_a_users_own_questions(labelled, tmp_path):
     about, traces = explored([labelled], tmp_path / "traces")
-    assert len(traces) == 40 and all(PRIVATE in trace for trace in traces.values())
+    assert len(traces) == 60 and all(PRIVATE in trace for trace in traces.values())
     assert "No step detector has scored" in about and "OpenAI" not in about
 
 
@@ -112,7 +112,8 @@ def test_the_recorded_explorer_shows_each_models_own_trace_of_each_question(tmp_
 def test_the_questions_that_ship_follow_their_stated_rule(real_data):
     file = real_data / "benchmarks/gsm8k.jsonl"
     first, second = load_problems("gsm8k", 800, 0, file), load_problems("gsm8k", 100, 1, file)
-    expected = first[first["problem_id"].isin(second["problem_id"])][:40]
+    in_both = first[first["problem_id"].isin(second["problem_id"])]
+    expected = pd.concat([first[:25], in_both[:35]]).drop_duplicates("problem_id").sort_index()
     assert showcase.questions().to_dict("list") == expected[["problem_id", "question", "gold"]].to_dict(
         "list"
     )
