@@ -103,17 +103,20 @@ def lead(own, method, other):
 
 
 # %% tags=["hide-input"]
+NO_MODEL = [
+    Method.QUESTION_WORDS,
+    Method.ALL_WORDS,
+    Method.NUMBER_CHECKS,
+    Method.QUESTION_LENGTH,
+    Method.TOKEN_COUNT,
+]
 CONTENDERS = [
     Method.OURS,
     Method.FIRST_DESIGN,
     Method.PROBE,
     Method.PLAIN,
     Method.SARE_AND_COUNT,
-    Method.QUESTION_WORDS,
-    Method.ALL_WORDS,
-    Method.NUMBER_CHECKS,
-    Method.QUESTION_LENGTH,
-    Method.TOKEN_COUNT,
+    *NO_MODEL,
     Method.LOG_PROBABILITY,
     Method.ENTROPY,
     Method.SELF_CERTAINTY,
@@ -197,7 +200,7 @@ lines, answer = [], []
 for name, own in models.items():
     ours = newest(own)
     value = {m: mean_auroc(own, m)[0] for m in CONTENDERS if all_have(own, m)}
-    control = max((method for method in value if method.passes == 0), key=value.get)
+    control = max((method for method in NO_MODEL if method in value), key=value.get)
     leads = [
         f"*{other.label}* is {lead(own, ours, other).text(3)}"
         for other in (Method.SARE_AND_COUNT, Method.PROBE, control)

@@ -1,4 +1,4 @@
-"""Every score for wrong answers or wrong steps: its name, its colour and its cost, in one table."""
+"""Every score for wrong answers or wrong steps: its name and its colour, in one table."""
 
 from enum import Enum, StrEnum
 
@@ -16,54 +16,51 @@ class Family(Enum):
 class Method(StrEnum):
     """A score. Code names a member; a member's value is its key in a `Ranking` and in stored files.
 
-    A value never changes. `label` is what a reader sees, `colour` is the family's, `needs` is what the score
-    is computed from, and `passes` is its cost in forward passes over the response.
+    A value never changes. `label` is what a reader sees, and `colour` is the family's.
     """
 
     label: str
     colour: str
-    needs: str
-    passes: int
 
-    def __new__(cls, key: str, family: Family, needs: str = "", passes: int = 1, label: str = "") -> "Method":
+    def __new__(cls, key: str, family: Family, label: str = "") -> "Method":
         method = str.__new__(cls, key)
         method._value_ = key
-        method.label, method.colour, method.needs, method.passes = label or key, family.value, needs, passes
+        method.label, method.colour = label or key, family.value
         return method
 
     # The paper's detectors and baselines, and our controls for them.
-    SARE_AND_COUNT = "SARE + count", Family.ENERGY, "every layer, labels"
-    SARE = "SARE", Family.ENERGY, "every layer, labels"
-    TOKEN_COUNT = "Token count", Family.RIVAL, "the text", 0
-    LOG_PROBABILITY = "Log-probability", Family.RIVAL, "logits"
-    ENTROPY = "Entropy", Family.RIVAL, "logits"
-    PERPLEXITY = "Perplexity", Family.RIVAL, "logits"
-    SELF_CERTAINTY = "Self-certainty", Family.RIVAL, "logits"
-    BASELINES = "All baselines", Family.RIVAL, "logits, labels"
-    BASELINES_AND_SARE = "All baselines + SARE", Family.ENERGY, "logits, every layer, labels"
+    SARE_AND_COUNT = "SARE + count", Family.ENERGY
+    SARE = "SARE", Family.ENERGY
+    TOKEN_COUNT = "Token count", Family.RIVAL
+    LOG_PROBABILITY = "Log-probability", Family.RIVAL
+    ENTROPY = "Entropy", Family.RIVAL
+    PERPLEXITY = "Perplexity", Family.RIVAL
+    SELF_CERTAINTY = "Self-certainty", Family.RIVAL
+    BASELINES = "All baselines", Family.RIVAL
+    BASELINES_AND_SARE = "All baselines + SARE", Family.ENERGY
     SHUFFLED = "SARE, shuffled traces", Family.CONTROL
-    FLAG_EVERYTHING = "Flag everything", Family.CONTROL, "nothing", 0
+    FLAG_EVERYTHING = "Flag everything", Family.CONTROL
 
     # Rivals from other papers, and our detector.
-    QUESTION_LENGTH = "Question length", Family.CONTROL, "the question", 0
-    LEAST_LOG_PROBABILITY = "Least log-probability", Family.RIVAL, "logits"
-    DEEPCONF = "DeepConf", Family.RIVAL, "logits"
-    COE_R = "CoE-R", Family.RIVAL, "every layer"
-    COE_C = "CoE-C", Family.RIVAL, "every layer"
-    DEEP_THINKING = "Deep-Thinking Ratio", Family.RIVAL, "logits of most layers"
-    PROBE = "Linear probe", Family.RIVAL, "one layer, labels"
+    QUESTION_LENGTH = "Question length", Family.CONTROL
+    LEAST_LOG_PROBABILITY = "Least log-probability", Family.RIVAL
+    DEEPCONF = "DeepConf", Family.RIVAL
+    COE_R = "CoE-R", Family.RIVAL
+    COE_C = "CoE-C", Family.RIVAL
+    DEEP_THINKING = "Deep-Thinking Ratio", Family.RIVAL
+    PROBE = "Linear probe", Family.RIVAL
     # Version 0.3's design keeps the key that its recorded scores have.
-    FIRST_DESIGN = "Ours", Family.EARLIER, "logits, two layers, labels", 1, "Our earlier detector"
-    OURS = "Our detector", Family.OURS, "logits, two layers, labels"
+    FIRST_DESIGN = "Ours", Family.EARLIER, "Our earlier detector"
+    OURS = "Our detector", Family.OURS
 
     # Controls that need no model.
-    QUESTION_WORDS = "TF-IDF, question", Family.CONTROL, "the question, labels", 0
-    ALL_WORDS = "TF-IDF, question + response", Family.CONTROL, "the text, labels", 0
-    NUMBER_CHECKS = "Number checks", Family.CONTROL, "the text, labels", 0
+    QUESTION_WORDS = "TF-IDF, question", Family.CONTROL
+    ALL_WORDS = "TF-IDF, question + response", Family.CONTROL
+    NUMBER_CHECKS = "Number checks", Family.CONTROL
 
     # Stacks that show what geometry adds.
-    PLAIN = "length and confidence", Family.RIVAL, "logits, labels", 1, "Length and confidence"
-    PLAIN_AND_GEOMETRY = "with geometry", Family.ENERGY, "", 1, "Length, confidence, geometry"
+    PLAIN = "length and confidence", Family.RIVAL, "Length and confidence"
+    PLAIN_AND_GEOMETRY = "with geometry", Family.ENERGY, "Length, confidence, geometry"
     OURS_AND_GEOMETRY = "Our detector + geometry", Family.ENERGY
 
     # Scores of single steps.
@@ -74,7 +71,6 @@ class Method(StrEnum):
     PLACE = "Length and position", Family.RIVAL
     STEP_CONFIDENCE = "Confidence", Family.RIVAL
     STEP_GEOMETRY = "Geometry", Family.ENERGY
-    PLACE_AND_GEOMETRY = "Length, position, geometry", Family.ENERGY
     HIDDEN_STATES = "Hidden states", Family.RIVAL
 
 
