@@ -49,7 +49,8 @@ page = sare.Page("08_steps", choices, quiet=True)
 # Later steps are left out, since nobody said whether they are right.
 #
 # **Our step detector** is built like [the last chapter's](07_rivals.ipynb), and gives each step a [risk](glossary.md#step-risk): its chance of being wrong, if none before it is.
-# It weighs the step's length and position, its confidence, and its mean hidden state at two depths.
+# **Our earlier detector** weighs the step's length and position, its mean confidence, and its mean [hidden state](glossary.md#hidden-state) at two depths.
+# The present one adds its confidence just at the numbers, its last token's hidden state, and *number checks*, which need no model: is a sum wrong, or does a number come from nowhere?
 
 # %% tags=["hide-input"]
 analysis = choices.analysis
@@ -83,6 +84,10 @@ for run, ranking in rankings.items():
     lines.append(
         f"- **{run.label}:** {ranking.wrong.sum()} wrong steps among {len(ranking.wrong):,}. The scores that learn are {training}."
     )
+    if ours[run] is Method.FIRST_DESIGN:
+        lines[-1] += (
+            " It was measured without tokens, so only our earlier detector could score it."
+        )
 page.say("\n".join(lines))
 
 shown = [
@@ -185,12 +190,12 @@ def in_percent(run, method):
 
 
 def f1_rows(run):
-    methods = [
-        m for m in first_error.STACKS if first_error.threshold_of(m) in tables[run]
-    ]
-    if not methods:
-        raise CannotCompute("it was recorded without thresholds")
-    return {method: in_percent(run, method) for method in methods}
+    methods = [*shown, *first_error.CANDIDATES]
+    return {
+        method: in_percent(run, method)
+        for method in methods
+        if first_error.threshold_of(method) in tables[run]
+    }
 
 
 # On ProcessBench's GSM8K subset, from Zhang et al. (2025).
@@ -199,50 +204,57 @@ PUBLISHED = {
     "Skywork-PRM-1.5B": 59.0,
     "Math-Shepherd-PRM-7B": 47.9,
 }
-on_naming = []
-for run, rows in page.each(f1_rows, {run: run for run in tables}).items():
+on_naming, is_tested = [], False
+with_thresholds = {
+    run: run for run in tables if first_error.threshold_of(ours[run]) in tables[run]
+}
+for run, rows in page.each(f1_rows, with_thresholds).items():
+    rows = dict(sorted(rows.items(), key=lambda row: -row[1]["F1"].value))
     f1, caption = (
         rows[ours[run]]["F1"],
         f"{run.label}, in per cent, with 95% intervals.",
     )
-    is_test = run.dataset_title == "ProcessBench" and trained_on[run]
-    if not (run.dataset_title == "MR-GSM8K" and not trained_on[run]):
-        rows = {method: row for method, row in rows.items() if method in shown}
-    else:
-        caption += " These are all the designs that were tried. “+” adds to the earlier detector."
-    rows = dict(sorted(rows.items(), key=lambda row: -row[1]["F1"].value))
-    if is_test:
-        blank = dict.fromkeys(rows[ours[run]], "")
-        rows |= {
-            f"{name} (published)": blank | {"F1": value}
-            for name, value in PUBLISHED.items()
-        }
-        caption += " The published rows are process reward models: language models fine-tuned to judge steps."
-    page.table(f"f1-{run.label}", rows, caption, digits=1)
-    if is_test:
-        rival = PUBLISHED["Skywork-PRM-1.5B"]
-        told_apart = "lies outside" if not f1.low <= rival <= f1.high else "lies inside"
-        page.say(
-            f"The aim was an F1 of 60, past the published 1.5B reward model ([Zhang et al.](references.md)). At {f1.text(1)}, it is "
-            f"**{'met' if f1.value >= 60 else 'missed'}**. That model's {rival} {told_apart} our interval."
-        )
-        on_naming.insert(
-            0,
-            f"Trained on other questions, a detector on {run.model_title} scores an F1 of {f1.value:.0f} at naming the first wrong step in "
-            f"ProcessBench's GSM8K subset. Published reward models score {span(PUBLISHED.values(), '.0f')}.",
-        )
-    else:
+    if rows.keys() & first_error.CANDIDATES.keys():
+        caption += " Our design was chosen here, which flatters it. The rows with “+” are all that we tried adding to the earlier detector."
+    if run.dataset_title != "ProcessBench" or not trained_on[run]:
+        page.table(f"f1-{run.label}", rows, caption, digits=1)
         on_naming.append(
-            f"At naming the first wrong step, a detector scores an F1 of {f1.value:.0f} for {run.label}."
+            f"At naming the first wrong step, {ours[run].label.lower()} scores {f1.value:.0f} out of 100 by ProcessBench's F1, for {run.label}."
         )
-if on_naming:
-    page.headline(on_naming[0])
+        continue
+    for name, value in PUBLISHED.items():
+        rows[f"{name} (published)"] = dict.fromkeys(rows[ours[run]], "") | {"F1": value}
+    caption += " The published rows are process reward models: language models fine-tuned to judge steps."
+    page.table(f"f1-{run.label}", rows, caption, digits=1)
+    is_tested, rival = True, PUBLISHED["Skywork-PRM-1.5B"]
+    page.say(
+        f"The aim was an F1 of 60, past the published 1.5B reward model ([Zhang et al.](references.md)). At {f1.text(1)}, it is "
+        f"**{'met' if f1.value >= 60 else 'missed'}**. That model's {rival} lies {'inside' if f1.low <= rival <= f1.high else 'outside'} our interval."
+    )
+    on_naming.insert(
+        0,
+        f"Trained on other questions, {ours[run].label.lower()} on {run.model_title} scores an F1 of {f1.value:.0f} at naming the first wrong step in "
+        f"ProcessBench's GSM8K subset. Three published reward models score {span(PUBLISHED.values(), '.0f')}.",
+    )
+if not is_tested:
+    published = in_words(f"{value} for {name}" for name, value in PUBLISHED.items())
+    page.say(
+        f"On ProcessBench's GSM8K subset, the published F1 is {published} ([Zhang et al.](references.md)). The aim of 60 is "
+        "**not yet testable** here: it needs that subset to be scored by a detector that was trained elsewhere."
+    )
+if not on_naming:
+    on_naming = [
+        f"{ours[run].label} ranks the first wrong step with an AUROC of {own[ours[run]].value:.2f} for {run.label}, "
+        f"where a step's length and position give {own[Method.PLACE].value:.2f}."
+        for run, own in aurocs.items()
+    ][-1:]
+page.headline(on_naming[0])
 
 # %% [markdown]
-# We chose our design and its threshold on MR-GSM8K, which flatters it there, and then scored ProcessBench once. Two earlier looks came before:
-# a pilot tried a probe on 600 of MR-GSM8K's solutions with SmolLM2-360M, and we had seen our earlier detector's results on both sets.
+# The present design was chosen on part of MR-GSM8K, and fixed before it saw ProcessBench. Neither set is wholly untouched:
+# a pilot tried a probe on 600 of MR-GSM8K's solutions with SmolLM2-360M, and we had seen our earlier detector's results on both.
 #
-# [The trace explorer](explorer.md) shows the risks on a model's own answers. No person labelled those, so judge them for yourself.
+# [The trace explorer](explorer.md) shows a model's own answers, with the risks where they were recorded. No person labelled those, so judge them for yourself.
 #
 # ## Does trying again help?
 #

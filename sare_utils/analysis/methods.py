@@ -69,7 +69,6 @@ class Method(StrEnum):
     STEP_LENGTH = "Step length", Family.RIVAL
     POSITION = "Position", Family.RIVAL
     PLACE = "Length and position", Family.RIVAL
-    STEP_CONFIDENCE = "Confidence", Family.RIVAL
     STEP_GEOMETRY = "Geometry", Family.ENERGY
     HIDDEN_STATES = "Hidden states", Family.RIVAL
 

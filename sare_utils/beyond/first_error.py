@@ -18,9 +18,12 @@ from sare_utils.beyond.stacking import Regressions, Stack, shared_groups
 from sare_utils.beyond.step_groups import (
     CONFIDENCE,
     GEOMETRY,
+    LAST_TOKEN_STATES,
     MEAN_STATES,
+    NUMBER_CHECKS,
     PLACE,
-    STEP_GROUPS,
+    RELATIVE_STATES,
+    TOKEN_CONFIDENCE,
     step_features,
 )
 from sare_utils.errors import CannotCompute
@@ -28,18 +31,26 @@ from sare_utils.locations import RECORDED_STEPS
 from sare_utils.store.comparing import Measured
 from sare_utils.store.run import Run, plain_name, recorded_tables
 
-__all__ = ["STEP_GROUPS"]
 # Version 0.3's groups, which need neither tokens nor last tokens' hidden states.
 FIRST_DESIGN = (PLACE, CONFIDENCE, *MEAN_STATES)
-DESIGN = FIRST_DESIGN
-STACKS = {
+# With those of `CANDIDATES` that raised its AUROC for SmolLM2-1.7B, on 407 of MR-GSM8K's solutions.
+DESIGN = (*FIRST_DESIGN, TOKEN_CONFIDENCE, NUMBER_CHECKS, *LAST_TOKEN_STATES)
+STACKS: dict[str, tuple[str, ...]] = {
     Method.PLACE: (PLACE,),
-    Method.STEP_CONFIDENCE: (CONFIDENCE,),
+    Method.NUMBER_CHECKS: (NUMBER_CHECKS,),
     Method.STEP_GEOMETRY: (GEOMETRY,),
     Method.HIDDEN_STATES: MEAN_STATES,
     Method.FIRST_DESIGN: FIRST_DESIGN,
     Method.OURS: DESIGN,
     Method.OURS_AND_GEOMETRY: (*DESIGN, GEOMETRY),
+}
+# All else that was tried on MR-GSM8K.
+CANDIDATES = {
+    "+ confidence at numbers": (*FIRST_DESIGN, TOKEN_CONFIDENCE),
+    "+ number checks": (*FIRST_DESIGN, NUMBER_CHECKS),
+    "+ the last token's hidden state": (*FIRST_DESIGN, *LAST_TOKEN_STATES),
+    "+ the hidden state less the solution's": (*FIRST_DESIGN, *RELATIVE_STATES),
+    "+ all four": (*DESIGN, *RELATIVE_STATES),
 }
 # Scores that need no labels: each one's column, and the sign that makes higher mean wrong.
 UNTRAINED: dict[str, tuple[str, int]] = {
@@ -176,7 +187,8 @@ def step_table(run: Run, analysis: Analysis, training: Sequence[Run] = ()) -> pd
     Those are learned from the other questions of the `training` runs, which `trained_on` then names.
     With no such runs, they are cross-validated.
     """
-    needed = dict.fromkeys(group for design in STACKS.values() for group in design)
+    tried = STACKS | CANDIDATES if _title(run.dataset) == "MR-GSM8K" else STACKS
+    needed = dict.fromkeys(group for design in tried.values() for group in design)
     if (own := _labelled([run], needed, analysis)) is None:
         raise CannotCompute("no trace has both steps and first_error_step")
     steps, questions = own.steps, own.steps["question_key"]
@@ -191,7 +203,7 @@ def step_table(run: Run, analysis: Analysis, training: Sequence[Run] = ()) -> pd
     else:
         source, held = other, [set(questions)]
     stacks = {
-        name: used for name, used in STACKS.items() if set(used) <= own.groups.keys() & source.groups.keys()
+        name: used for name, used in tried.items() if set(used) <= own.groups.keys() & source.groups.keys()
     }
     learned = {
         str(column): np.empty(len(steps), np.float32)
@@ -236,7 +248,7 @@ def step_ranking(table: pd.DataFrame, folds: int = Analysis.folds) -> Ranking:
     steps = table[table["judged"]].dropna(subset=[column for column, _ in UNTRAINED.values()])
     scores = {method: sign * steps[column].to_numpy(float) for method, (column, sign) in UNTRAINED.items()}
     scores[Method.LOW_ENERGY_FOR_LENGTH] = -beyond_length(steps["energy"], steps["n_tokens"]).to_numpy()
-    for method in (method for method in STACKS if method in steps):
+    for method in (method for method in STACKS | CANDIDATES if method in steps):
         risks = steps[method].to_numpy(float)
         scores[method] = risks if trained_on(table) else risks[None]
     return Ranking(steps["wrong"].to_numpy(), scores, steps["problem_id"].to_numpy(), folds)
