@@ -298,13 +298,20 @@ page.say(
     f"Computed from {'a recorded' if run.is_recorded else 'your own'} experiment with {run.label}, on {len(first)} questions. "
     f"The lowest-energy step is the first in {afresh[strategies.FROM_LOWEST]:.0%} of them, where that strategy only starts afresh."
 )
+detector = Method(
+    draws["detector"].iloc[0] if "detector" in draws else Method.FIRST_DESIGN
+)
+if detector is Method.FIRST_DESIGN:
+    page.say(
+        "Its suspect steps and its `p_wrong` are not from our present detectors, but from earlier ones that read no tokens."
+    )
 gains = {name: summarise(right[name] - right[strategies.ONE]) for name in right}
 del gains[strategies.ONE]
 from_lowest, from_random, from_suspect = map(
     strategies.again,
     [strategies.FROM_LOWEST, strategies.FROM_RANDOM, strategies.FROM_SUSPECT],
 )
-colours = dict.fromkeys([from_suspect, strategies.WEIGHTED], Method.OURS.colour)
+colours = dict.fromkeys([from_suspect, strategies.WEIGHTED], detector.colour)
 page.figure(
     "resampling",
     plots.interval_panels(

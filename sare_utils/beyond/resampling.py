@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
+from sare_utils.analysis.methods import Method
+from sare_utils.beyond import first_error
 from sare_utils.beyond.evidence import question_keys
 from sare_utils.beyond.feature_groups import features_of
-from sare_utils.beyond.first_error import fit_steps, labelled_steps, step_risks, suspect_steps
-from sare_utils.beyond.stacking import Stack, fit_runs
+from sare_utils.beyond.stacking import DESIGN, Stack, fit_runs
 from sare_utils.beyond.strategies import FROM_LOWEST, FROM_RANDOM, FROM_START, FROM_SUSPECT, SAMPLES
 from sare_utils.beyond.voting import same_answers
 from sare_utils.columns import STEP_COLUMNS, Row
@@ -77,8 +78,8 @@ def resample(
     stack, step_stack = _detectors_without(held, run, as_runs(labelled))
     samples = _keeping(run, run.traces["problem_id"].isin(held["problem_id"]))
     samples = _keeping(samples, samples.traces.groupby("problem_id").cumcount() < SAMPLES)
-    chances, risks = _p_wrong(stack, samples), step_risks(step_stack, samples)
-    picks = _picks(held, run.steps, suspect_steps(risks, risks["risk"]))
+    chances, risks = _p_wrong(stack, samples), first_error.step_risks(step_stack, samples)
+    picks = _picks(held, run.steps, first_error.suspect_steps(risks, risks["risk"]))
     plans = {}
     for trace, *further in (
         own.to_dict("records") for _, own in samples.traces.groupby("problem_id", sort=False)
@@ -112,7 +113,8 @@ def resample(
                 answers += [
                     place | row | {"draw": at} for at, row in enumerate([own, *draws.get(plan.id, plan.rows)])
                 ]
-        table = pd.DataFrame(answers)
+        is_present = stack.groups == DESIGN and step_stack.groups == first_error.DESIGN
+        table = pd.DataFrame(answers).assign(detector=str(Method.OURS if is_present else Method.FIRST_DESIGN))
         folder.put("resampling", table := table.assign(answer=same_answers(table).tolist()))
     return table
 
@@ -125,7 +127,10 @@ def _keeping(run: Run, rows: pd.Series) -> Run:
 def _detectors_without(held: pd.DataFrame, run: Run, others: Sequence[Run]) -> tuple[Stack, Stack]:
     """Of wrong answers and of wrong steps."""
     require_same_model(run, others)
-    unseen, labelled = set(question_keys(held)), [other for other in others if len(labelled_steps(other))]
+    unseen, labelled = (
+        set(question_keys(held)),
+        [other for other in others if len(first_error.labelled_steps(other))],
+    )
     graded = [run, *(other for other in others if other not in labelled and other.path != run.path)]
     try:
         answers = fit_runs([_keeping(each, ~question_keys(each.traces).isin(unseen)) for each in graded])
@@ -134,7 +139,7 @@ def _detectors_without(held: pd.DataFrame, run: Run, others: Sequence[Run]) -> t
             f"The other questions cannot train a detector: {reason}. "
             "Lower n, or give another run of this model."
         ) from reason
-    if (steps := fit_steps(labelled, unseen)) is None:
+    if (steps := first_error.fit_steps(labelled, unseen)) is None:
         raise SareError("The labelled runs have too few first wrong steps on other questions to learn from.")
     return answers.stack, steps.stack
 

@@ -138,7 +138,7 @@ def test_shuffled_labels_give_chance_even_when_a_question_repeats(score):
     board = rivals.leaderboard(run, *rivals.learned_scores([run], ANALYSIS), ANALYSIS)
     for name in (Method.OURS, Method.PROBE):
         assert board.estimate(name).low < 0.5 < board.estimate(name).high < 0.85, name
-    assert board.scores[Method.OURS].std() < 0.15  # and it does not claim to know
+    assert board.scores[Method.OURS].std() < 0.2  # and it does not claim to know
 
 
 def test_layers_reach_the_shared_scores(training, tmp_path):

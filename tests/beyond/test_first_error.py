@@ -174,7 +174,7 @@ def test_resampling_keeps_the_start_spends_the_budget_and_hides_its_questions(
     )
     table, held = sare.resample(run, [labelled], n=8), run.traces.tail(8)
 
-    assert set(table["problem_id"]) == set(held["problem_id"])
+    assert set(table["problem_id"]) == set(held["problem_id"]) and set(table["detector"]) == {Method.OURS}
     tokenizer = tiny.tokenizer()
     starts = table.merge(held, on="problem_id").drop_duplicates(["problem_id", "step"])
     expected = [
