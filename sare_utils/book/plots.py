@@ -96,7 +96,10 @@ def label_once(figure: Figure) -> None:
             entries |= dict(zip(labels, legend.legend_handles, strict=True))
             legend.remove()
         for axis, place in ((ax.xaxis, figure.supxlabel), (ax.yaxis, figure.supylabel)):
-            if label := axis.get_label_text():
+            label = axis.get_label_text()
+            if len(figure.axes) == 1:  # the figure's own label would be off its centre
+                axis.set_label_text(label.replace("_", " "))
+            elif label:
                 place(label.replace("_", " "), fontsize=plt.rcParams["axes.labelsize"])
                 axis.set_label_text("")
     if entries:

@@ -22,7 +22,7 @@ from sare_utils.store.run import Run
 _BESIDE_THE_PAGES = "_extra"  # Sphinx copies what it holds into the site
 _TRACES = "traces"  # the explorer's folder
 _FROM_SOURCE = """\
-The source is at <{address}>. This installs the version that built this book, with no clone:
+The source is at <{address}>. This installs the package from there, with no clone:
 
 ```sh
 pip install "git+{repository}"

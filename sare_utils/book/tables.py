@@ -62,7 +62,7 @@ def cell_text(cell: object, digits: int) -> str:
 def to_html(table: pd.DataFrame, caption: str, digits: int) -> str:
     """Rows are grouped under the first level of their index, which is often the model.
 
-    Each cell names its column, so that a narrow screen can show a row as a card.
+    Each cell names its column, so that a narrow screen can show a wide table's row as a card.
     """
 
     def text(cell: object) -> str:
@@ -81,8 +81,10 @@ def to_html(table: pd.DataFrame, caption: str, digits: int) -> str:
             body += f'<td data-name="{name}">{shown}</td>'
         body += "</tr>"
     head = "".join(f'<th scope="col">{name}</th>' for name in ["", *names])
+    is_wide = len(names) > 2 or any(isinstance(cell, str) for cell in table.to_numpy().flat)
     return (
-        f'<div class="sare-table tex2jax_ignore mathjax_ignore"><table><caption>{escape(caption)}</caption>'
+        f'<div class="sare-table{" cards" if is_wide else ""} tex2jax_ignore mathjax_ignore">'
+        f"<table><caption>{escape(caption)}</caption>"
         f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>"
     )
 

@@ -120,7 +120,7 @@ def test_another_energy_gives_a_book_of_the_runs_that_have_it(visit, tmp_path):
         "value"
     ].item()
     verdicts = pd.read_csv(tmp_path / "tables/00_front/verdicts.csv")
-    assert float(verdicts["ours"][0]) == pytest.approx(expected)
+    assert float(verdicts["value"][0]) == pytest.approx(expected)
 
 
 def test_scored_traces_with_hardly_a_label_give_a_book_of_what_needs_none(tiny_folder, visit, tmp_path):
@@ -146,7 +146,9 @@ def test_scored_traces_with_hardly_a_label_give_a_book_of_what_needs_none(tiny_f
         HOSTILE in explorer.locator(".sare-trace").inner_text() and explorer.evaluate("window.hacked") is None
     )
     states = prose(visit(tmp_path / "book/03_states.html"))
-    assert "not the one that wrote these traces" in states and "go backward" in states
+    assert (
+        "not the one that wrote these traces" in states and "return to an earlier reasoning state" in states
+    )
     assert "Not testable" in prose(visit(tmp_path / "book/index.html"))
     assert (
         run_papermill(tmp_path, CHAPTER["03"], "-p", "out", ".", "-p", "steps", "paragraphs").returncode == 0
@@ -174,9 +176,9 @@ def test_a_chapter_runs_alone_on_a_recorded_dataset_with_no_model(tmp_path, monk
     assert run_papermill(tmp_path, CHAPTER["04"], *asked, "-r", "n", 100).returncode == 0
     assert f"{run.label} (100 traces)" in outputs(tmp_path)
     shares = pd.read_csv(tmp_path / "output/tables/04_profiles/variance_shares.csv", index_col=0)
-    assert shares["by chance"].item() == pytest.approx(
-        (3 - 1) / (len(sare.measured_steps(real_run(100))) - 1)
-    )
+    steps = sare.find_states(sare.measured_steps(real_run(100), sare.Analysis(layers="2:23")), k=3)
+    means = steps.groupby("state")["energy"].transform("mean")
+    assert shares["between reasoning states"].item() == pytest.approx(means.var() / steps["energy"].var())
     assert pd.read_csv(tmp_path / "output/tables/04_profiles/energy_ranges.csv")["terms"].item() == 21
 
 

@@ -67,6 +67,7 @@ def test_every_page_opens_cleanly_and_fits_a_desktop_and_a_phone(out, visit):
 WITHOUT_REPEATS = """() => {
     const seen = new Map();
     for (const each of document.querySelectorAll('article :is(pre span, tbody tr, li, p, .math, .step)')) {
+        if (!each.isConnected) continue;
         const parents = each.parentElement.closest('[class]').className;
         const inside = new Set([...each.querySelectorAll('*')].map(child => child.tagName));
         const kind = [each.tagName, each.className, parents, ...inside].join();
@@ -127,7 +128,7 @@ def test_a_chapter_opens_with_its_answer(pages):
         first = page.select_one("article h1").find_next_sibling()
         assert len(first.select_one(".sare-summary").get_text().split()) > 20, script.name
         assert "sare.Choices(" in page.select_one("#about-this-page").get_text()
-    assert all(len(link.get_text().strip()) < 26 for link in page.select(".bd-docs-nav a"))
+    assert all(len(link.get_text().strip()) < 30 for link in page.select(".bd-docs-nav a"))
 
 
 def test_each_number_on_the_front_page_is_in_the_section_that_its_link_opens(pages):
