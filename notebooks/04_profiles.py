@@ -203,9 +203,11 @@ for name, row in means.items():
         sentence += (
             f" Most of that is a trace's first step: without it, {later:.1%} is left."
         )
-    page.say(sentence)
     if name == next(iter(means)):
+        page.headline(sentence)
         page.summary(sentence)
+    else:
+        page.say(sentence)
 
 # %% [markdown]
 # ## Does energy jump between phases?

@@ -170,8 +170,8 @@ for run, rows in pairs.items():
     falsehood = (false["energy"] / true["energy"] - 1).dropna()
     line = (
         f"In **{run.model_title}**, the wording moves energy by {high['energy'] / low['energy'] - 1:.0%}, "
-        f"from {low['energy']:.2f} with “{low.name}” to {high['energy']:.2f} with “{high.name}”. "
-        f"A false number moves it by {span(falsehood, '+.0%')}. "
+        f"from {low['energy']:.3f} with “{low.name}” to {high['energy']:.3f} with “{high.name}”. "
+        f"A false number moves it by {span(falsehood, '+.1%')}. "
     )
     token = high["tokens"][high["largest_token"]].strip() or "a space"
     if high["norm_ratio"] > OUTSIZED:
@@ -375,7 +375,7 @@ page.figure("variance", figure, caption)
 page.save("variance", shares, caption, digits=3)
 if lacking := [run for run in choices.runs if run not in with_ratios]:
     page.say(
-        f"*{len(lacking)} of the {len(choices.runs)} runs were measured before outsized tokens were looked for, and are left out. "
+        f"*{len(lacking)} of the {len(choices.runs)} runs have no record of outsized tokens, and are left out. "
         "`sare.add_energies(run)` adds what they lack.*"
     )
 
@@ -506,10 +506,9 @@ for row, run in zip(grid, both, strict=True):
         steps = null_steps[table][run]
         look = {"s": 14, "alpha": 0.7, "lw": 0, "color": plots.GREEN}
         ax.scatter(steps["energy"], steps["energy_studied"], **look)
-        ax.axline((1, 1), slope=1, color=plots.GREY, linestyle="--", linewidth=1)
-        ax.set(title=f"{run.model_title}\n{name}", xlim=(0, None), ylim=(0, None))
+        ax.axline((0, 0), slope=1, color=plots.GREY, linestyle="--", linewidth=1)
+        ax.set(title=f"{run.model_title}\n{name}")
         ax.set(xlabel="the step's real energy", ylabel="its null energy")
-        ax.autoscale()
 plots.label_once(figure)
 caption = (
     "Each dot is a step. On the dashed line, the null model gives the real energy."

@@ -203,8 +203,8 @@ for place, (run, found) in enumerate(agreements.items()):
     )
     if place == 0:
         headline = (
-            f"In {run.model_title}, knowing a step's reasoning state removes {max(state.value, 0):.0%} of the uncertainty about its labelled role, such as planning or verifying. "
-            f"Knowing only its {best.replace('tokens so far', 'count of tokens so far')} removes {max(found[best].value, 0):.0%}."
+            f"In {run.model_title}, knowing a step's reasoning state removes {max(state.value, 0):.1%} of the uncertainty about its labelled role, such as planning or verifying. "
+            f"Knowing only its {best.replace('tokens so far', 'count of tokens so far')} removes {max(found[best].value, 0):.1%}."
         )
         page.headline(headline)
         answer.append(f"{headline} {reading}")
@@ -364,7 +364,10 @@ for place, (run, effects) in enumerate(role_effects.items()):
         f"{reading} Roles also differ in their words, and in how much arithmetic they hold, so a gap need not be effort."
     )
     if place == 0:
-        answer.append(f"Among steps of equal length, {'. '.join(findings)}.")
+        answer.append(
+            f"Among steps of equal length, the labelled roles explain {explained:.0%} of the variance in energy, which is {'more' if p < 0.05 else 'no more'} than chance. "
+            f"Role by role, {'; '.join(findings)}."
+        )
 
 # %% [markdown]
 # ## With and without thinking

@@ -1,7 +1,6 @@
 """Which step went wrong first? A detector that learns from labelled steps, and how it is judged."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +28,7 @@ from sare_utils.beyond.step_groups import (
 from sare_utils.errors import CannotCompute
 from sare_utils.locations import RECORDED_STEPS
 from sare_utils.store.comparing import Measured
-from sare_utils.store.run import Run, plain_name, recorded_tables
+from sare_utils.store.run import Run, labelled_title, recorded_tables
 
 # Version 0.3's groups, which need neither tokens nor last tokens' hidden states.
 FIRST_DESIGN = (PLACE, CONFIDENCE, *MEAN_STATES)
@@ -60,7 +59,6 @@ UNTRAINED: dict[str, tuple[str, int]] = {
     Method.ENTROPY: ("neg_entropy", -1),
     Method.LEAST_LOG_PROBABILITY: ("min_logprob", -1),
 }
-_RECORDED_TITLES = {"mr_gsm8k.jsonl": "MR-GSM8K", "processbench_gsm8k.jsonl": "ProcessBench"}
 
 
 def labelled_steps(run: Measured) -> pd.DataFrame:
@@ -187,7 +185,7 @@ def step_table(run: Run, analysis: Analysis, training: Sequence[Run] = ()) -> pd
     Those are learned from the other questions of the `training` runs, which `trained_on` then names.
     With no such runs, they are cross-validated.
     """
-    tried = STACKS | CANDIDATES if _title(run.dataset) == "MR-GSM8K" else STACKS
+    tried = STACKS | CANDIDATES if labelled_title(run.dataset) == "MR-GSM8K" else STACKS
     needed = dict.fromkeys(group for design in tried.values() for group in design)
     if (own := _labelled([run], needed, analysis)) is None:
         raise CannotCompute("no trace has both steps and first_error_step")
@@ -221,18 +219,13 @@ def step_table(run: Run, analysis: Analysis, training: Sequence[Run] = ()) -> pd
     energies = ["energy", "energy_debiased", "energy_trimmed", "energy_unit", "norm_ratio"]
     measured = steps.filter([*energies, *CONFIDENCES]).astype(np.float32)
     kept = steps[["id", "problem_id", "step", "wrong", "judged", "n_tokens", "depth_profile"]]
-    trained_on = ", ".join(_title(other.dataset) for other in training)
+    trained_on = ", ".join(labelled_title(other.dataset) for other in training)
     return kept.join(measured).assign(**learned, trained_on=trained_on)
-
-
-def _title(dataset: str) -> str:
-    return _RECORDED_TITLES.get(dataset) or plain_name(dataset)
 
 
 def recorded_step_tables() -> dict[Run, pd.DataFrame]:
     """The `step_table`s that come with the project, each under a run that names it and holds no traces."""
-    tables = recorded_tables(RECORDED_STEPS, "labelled_steps")
-    return {replace(run, dataset_title=_title(run.dataset)): table for run, table in tables.items()}
+    return recorded_tables(RECORDED_STEPS, "labelled_steps")
 
 
 def trained_on(table: pd.DataFrame) -> str:

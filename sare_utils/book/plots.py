@@ -103,7 +103,7 @@ def label_once(figure: Figure) -> None:
                 place(label.replace("_", " "), fontsize=plt.rcParams["axes.labelsize"])
                 axis.set_label_text("")
     if entries:
-        abreast = max(1, 84 // (7 + max(map(len, entries))))  # about 84 letters fit across the page
+        abreast = max(1, 80 // (7 + max(map(len, entries))))  # about 80 letters fit across the page
         figure.legend(entries.values(), entries, loc="outside upper center", ncols=abreast, frameon=False)
 
 

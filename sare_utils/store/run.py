@@ -26,6 +26,12 @@ _SHOWN_FIRST = ("HuggingFaceTB/SmolLM3-3B", "HuggingFaceTB/SmolLM2-1.7B-Instruct
 _SIGNS_OF_A_RUN = ("traces.parquet", "problems.parquet", "parts", "shards")
 _ALWAYS_MEASURED = set(STEP_COLUMNS) - set(OUTLIER_COLUMNS)
 
+_LABELLED_TITLES = {
+    "mr_gsm8k.jsonl": "MR-GSM8K",
+    "processbench_gsm8k.jsonl": "ProcessBench",
+    "r1_sat_roles.jsonl": "DeepSeek-R1 on SAT maths",
+}
+
 
 def plain_name(name: str) -> str:
     """A name that is only text, in a path, a page, a plot or a spreadsheet."""
@@ -175,6 +181,11 @@ def dataset_title(dataset: str) -> str:
     return "built-in problems" if dataset == "builtin" else plain_name(dataset)
 
 
+def labelled_title(dataset: str) -> str:
+    """The name of a file of labelled steps, in words if it is one that we have recorded."""
+    return _LABELLED_TITLES.get(dataset) or plain_name(dataset)
+
+
 def recorded_tables(folder: Path, name: str) -> dict[Run, pd.DataFrame]:
     """Each shared table of steps called `name` in a `folder`, under a run that names it and holds no text."""
     tables = {}
@@ -189,7 +200,7 @@ def recorded_tables(folder: Path, name: str) -> dict[Run, pd.DataFrame]:
             model=model,
             dataset=dataset,
             model_title=plain_name(Path(model).name),
-            dataset_title=plain_name(dataset),
+            dataset_title=labelled_title(dataset),
         )
         tables[run] = table
     return tables
