@@ -231,6 +231,14 @@ for run, rows in page.each(f1_rows, with_thresholds).items():
         f"The aim was an F1 of 60, past the published 1.5B reward model ([Zhang et al.](references.md)). At {f1.text(1)}, it is "
         f"**{'met' if f1.value >= 60 else 'missed'}**. That model's {rival} lies {'inside' if f1.low <= rival <= f1.high else 'outside'} our interval."
     )
+    flawed, flawless = (
+        rows[ours[run]][f"right on {kind}"] for kind in ("flawed", "flawless")
+    )
+    if flawless < flawed:
+        page.say(
+            f"False alarms cost the most: it names the first wrong step in {flawed:.0f}% of the flawed solutions, but passes only {flawless:.0f}% of the flawless ones. "
+            "The threshold comes from the training solutions, and we did not choose it again on these."
+        )
     on_naming.insert(
         0,
         f"Trained on other questions, {ours[run].label.lower()} on {run.model_title} scores an F1 of {f1.value:.0f} at naming the first wrong step in "
