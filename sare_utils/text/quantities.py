@@ -15,6 +15,10 @@ _REASON = re.compile(
     r"|\b(?:by|from|before|after) \w+ing\b|, (?:as|with|or about)\b|\b(?:at|for) \$?[a-z] ?="
     r"|\bi\.e\.|\u2014|; [a-z]{2}"
 )
+# In "take 2 from 12, which leaves 10", the clause is no reason: it gives the result of the operation.
+_GIVES_THE_OUTCOME = re.compile(
+    r"which (?:leaves|gives|makes|yields|equals|results in|comes to|is(?= \S*\d\S*$))\b"
+)
 _OPENS_ON_A_REASON = re.compile(r"(?i)\b(?:since|because|if|when|given)\b")
 
 # In "she saves $84 in 12 weeks", the 12 only sets the scene.
@@ -107,7 +111,7 @@ def _main_quantity(line: str, is_stated: bool, needs: str) -> str | None:
     if is_stated and len(sentence.split()) <= 3 and not re.search(r"[\d\\]", sentence):
         sentence = numerals.with_words_as_digits(sentence)
     sentence = re.sub(r"(?i)(?<!\d )\b(?:negative|minus) (?=\$?\d)", "-", sentence)
-    sentence = _main_clause(re.sub(r"\bnot \$?-?\d[\d.,/]*\$?", "not", sentence), needs)
+    sentence = _main_clause(re.sub(r"\bnot \$?-?\d[\d.,/]*\$?", "not", sentence), needs, is_stated)
     quantities = _quantities(sentence, needs)
     if not quantities:
         return None
@@ -118,13 +122,23 @@ def _main_quantity(line: str, is_stated: bool, needs: str) -> str | None:
         quantities = bold
     if is_stated and not quantities[0].words_before and not any("=" in each.text for each in quantities):
         return quantities[0].text
-    results = [each for each in quantities if "=" in each.text or _GIVES_A_RESULT.search(each.words_before)]
+    results = [each for each in quantities if _is_a_result(each)]
     if results:
         return results[-1].text
     return quantities[0 if is_stated else -1].text
 
 
-def _main_clause(sentence: str, needs: str) -> str:
+def _is_a_result(quantity: _Quantity) -> bool:
+    return "=" in quantity.text or bool(_GIVES_A_RESULT.search(quantity.words_before))
+
+
+def _is_an_operation(clause: str, needs: str) -> bool:
+    """Whether a `clause` names two numbers or more, and no result."""
+    operands = re.findall(r"\d[\d.,]*", clause)
+    return len(operands) > 1 and not any(map(_is_a_result, _quantities(clause, needs)))
+
+
+def _main_clause(sentence: str, needs: str, is_stated: bool) -> str:
     """`sentence` without its asides, reasons and scene, as long as a quantity is left."""
     if _quantities(shorter := _ASIDE.sub("", sentence), needs):
         sentence = shorter
@@ -132,7 +146,11 @@ def _main_clause(sentence: str, needs: str) -> str:
     if reason := first and _REASON.search(sentence, first.start()):
         before = sentence[: reason.start()]
         is_a_clause = before.count("{") == before.count("}") and not _OPENS_ON_A_REASON.search(before)
-        if is_a_clause and _quantities(_SCENE.sub(" then ", before), needs):
+        after = sentence[reason.end() :]
+        is_outcome = not is_stated and _GIVES_THE_OUTCOME.match(sentence, reason.start())
+        if is_outcome and _is_an_operation(before, needs) and _quantities(after, needs):
+            sentence = _main_clause(after, needs, is_stated)
+        elif is_a_clause and _quantities(_SCENE.sub(" then ", before), needs):
             sentence = before
     if _quantities(shorter := _SCENE.sub(" then ", sentence), needs):
         sentence = shorter

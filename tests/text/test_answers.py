@@ -459,3 +459,19 @@ def test_an_alias_must_be_the_point_of_the_answer(answer, is_right):
 )
 def test_free_text_needs_no_label(response):
     assert grade(response, "Vienna", "text")
+
+
+@pytest.mark.parametrize(
+    ("response", "answer"),
+    [
+        ("Take 2 from 12, which leaves 10.", "10"),
+        ("Add 3 and 4, which gives 7 apples.", "7"),
+        ("Multiply 6 by 7, which is 42.", "42"),
+        ("She sells 9 eggs at $2, which comes to $18 since each costs 2.", "$18"),
+        ("She has 18 apples, which is 3 more than Tom.", "18"),
+        ("So 12 - 2 = 10, which leaves 5 for each child.", "10"),
+        ("The answer is 5, which gives a total of 20.", "5"),
+    ],
+)
+def test_a_clause_that_gives_an_operations_outcome_is_the_answer(response, answer):
+    assert extract_answer(response, "number") == answer
