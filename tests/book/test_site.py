@@ -1,14 +1,13 @@
 """The book of the recorded runs, as a reader meets it in a browser. All these tests share one build."""
 
-import gzip
 import os
 import re
 import subprocess
 import sys
-from functools import cache
 from itertools import product
 from pathlib import Path
 from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import jupytext
 import nbformat
@@ -112,14 +111,20 @@ def test_every_link_resolves_inside_the_book_and_every_result_can_be_downloaded(
     assert sum(len(page.select("article a[download]")) for page in pages.values()) > 100
 
 
-def test_no_page_is_heavy_before_its_images(book, pages):
-    """The page as it is, with its scripts and styles compressed, as a web server sends them."""
-    sent = cache(lambda address: len(gzip.compress((book / urlsplit(address).path).read_bytes())))
-    for name, page in pages.items():
-        assets = {
-            each.get("src") or each["href"] for each in page.select("script[src], link[rel=stylesheet]")
-        }
-        assert len(assets) > 5 and (book / name).stat().st_size + sum(map(sent, assets)) < 1_500_000, name
+def test_no_page_is_heavy_before_its_images(book, visit):
+    """All that the browser asks for, uncompressed: the page, and its scripts, styles and fonts."""
+    page, asked = visit(book / "search.html"), set()
+
+    def note(request):
+        if request.resource_type != "image" and request.url.startswith("file:"):
+            asked.add(Path(url2pathname(urlsplit(request.url).path)))
+
+    page.on("request", note)
+    for file in sorted(book.glob("*.html")):
+        asked.clear()
+        visit(file).evaluate("document.fonts.ready")
+        assert len(asked) > 5 and sum(each.stat().st_size for each in asked) < 1_500_000, file.name
+    page.remove_listener("request", note)
 
 
 def test_a_chapter_opens_with_its_answer(pages):
