@@ -141,6 +141,8 @@ if (verdicts["chapter"] == "").any():
 
 # %% [markdown]
 # ## Beyond the paper
+#
+# An [AUROC](glossary.md#auroc) is the chance that a score ranks a wrong answer, or a wrong step, above a right one. Guessing gets 0.5.
 
 # %% tags=["remove-input"]
 lines = [

@@ -275,7 +275,10 @@ if lines:
     page.say(
         "The larger that share, the more energy describes a model's way in and out, and the less the layers between."
     )
-    page.summary(f"The median step has an energy of {in_words(medians)}.")
+    page.summary(
+        "A step's energy is how much the likeness among its tokens changes from each layer to the next, summed over the layers. "
+        f"The median step has an energy of {in_words(medians)}."
+    )
 
 # %% [markdown]
 # ## Is it only length?
@@ -351,7 +354,7 @@ if correlations:
         "Where that correlation is far from 0, two steps can differ in energy for no other reason than their length. So every comparison of "
         "energies is made again *with length taken out*: on energies that are adjusted until long and short steps have the same distribution."
     )
-    page.summary(f"Energy's rank correlation with a step's length is {follows}.")
+    page.summary(f"Its rank correlation with a step's length is {follows}.")
 
 # %% [markdown]
 # ## Do a few steps dominate?

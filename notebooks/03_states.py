@@ -273,7 +273,9 @@ if named:
         f"{counting} The rank correlation of a reasoning state's number with that count is {ranks}: the nearer it is to 1, the more a "
         "reasoning state is a measure of how far a trace has come."
     )
-    page.summary(counting)
+    page.summary(
+        f"A *reasoning state* is a cluster of steps, which the paper reads as a role, such as recalling or checking. {counting}"
+    )
 
 # %% [markdown]
 # Words are only a stand-in for roles. [Chapter 10](10_thinking.ipynb) tests the same claim against roles that people labelled, in traces

@@ -205,7 +205,10 @@ for name, row in means.items():
         )
     if name == next(iter(means)):
         page.headline(sentence)
-        page.summary(sentence)
+        where = "within" if every < 0.5 else "between"
+        page.summary(
+            f"Energy varies mostly {where} the paper's kinds of step, its [reasoning states](glossary.md#reasoning-state). {sentence}"
+        )
     else:
         page.say(sentence)
 
@@ -408,8 +411,14 @@ last = [
     for name, own in by_model(of_runs).items()
 ]
 if last:
+    n_lower = sum(
+        auroc.value > 0.5
+        for own in by_model(of_runs).values()
+        for auroc in clear({run: row["last step"] for run, row in own.items()}).values()
+    )
     page.summary(
-        f"The chance that a wrong trace's last step has less energy than a right one's is {in_words(last)}, where 0.5 is no difference."
+        f"Wrong traces clearly end on less energy in {n_lower or 'none'} of {len(of_runs)} runs. "
+        f"The chance that a wrong trace's last step has less than a right one's is {in_words(last)}, where 0.5 is no difference."
     )
 
 # %% [markdown]

@@ -307,6 +307,15 @@ def best_first(scores):
     return sorted(first, key=lambda method: -first[method].value)
 
 
+def lead_over_count(rankings):
+    return summarise(
+        mean_draws(
+            r.draws(Method.SARE_AND_COUNT) - r.draws(Method.TOKEN_COUNT)
+            for r in rankings.values()
+        )
+    )
+
+
 figure = plots.new_figure(1.3 + 10 * (0.14 + 0.09 * len(means)))
 if means:
     ax = figure.subplots()
@@ -337,7 +346,10 @@ for name, row in means.items():
     )
 if lines:
     page.say("\n".join(lines))
+    ahead = [name for name in means if lead_over_count(by_model(counted)[name]).low > 0]
     page.summary(
+        "The paper's detector, *SARE + count*, learns from a trace's energies, its reasoning states and its token count. "
+        f"It is clearly better than the token count alone for {in_words(ahead, none='no model here')}. "
         "A score's AUROC is the chance that it ranks a wrong answer above a right one, so guessing gets 0.5."
     )
     page.summary("\n".join(lines))

@@ -242,7 +242,8 @@ if lines:
         "so test any favourite on new traces."
     )
     page.summary(
-        f"We tried {len(rows)} variants of the SARE detector, and scored each by AUROC, where guessing gets 0.5."
+        f"We tried {len(rows)} variants of [the paper's detector](glossary.md#sare-detector) of wrong answers, without the token count unless a variant adds it. "
+        "Each is scored by AUROC: the chance that it ranks a wrong answer above a right one, so guessing gets 0.5."
     )
     page.summary("\n".join(lines))
 

@@ -627,6 +627,10 @@ page.say(
 # %% tags=["hide-input"]
 points = [*answer[:2], *on_design[:1], on_energy if gains else "", *on_samples[:1]]
 page.summary(
+    "We compare the paper's detector with [our own](glossary.md#our-detector), with a [linear probe](glossary.md#linear-probe) of the model's hidden states, "
+    "and with scores that read only the text. A score's AUROC is the chance that it ranks a wrong answer above a right one, so guessing gets 0.5."
+)
+page.summary(
     "\n".join(f"- {point}" for point in points if point)
     or "These runs have too few right or wrong answers to compare detectors."
 )

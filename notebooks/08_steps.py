@@ -241,7 +241,7 @@ for run, rows in page.each(f1_rows, with_thresholds).items():
         )
     on_naming.insert(
         0,
-        f"Trained on other questions, {ours[run].label.lower()} on {run.model_title} scores an F1 of {f1.value:.0f} at naming the first wrong step in "
+        f"Trained on other questions, {ours[run].label.lower()} on {run.model_title} scores an F1 of {f1.value:.0f} out of 100 at naming the first wrong step in "
         f"ProcessBench's GSM8K subset. Three published reward models score {span(PUBLISHED.values(), '.0f')}.",
     )
 if not is_tested:
@@ -389,4 +389,8 @@ on_mending = (
 page.say(on_mending)
 page.summary(
     "\n".join(f"- {point}" for point in [on_energy, *on_naming[:1], on_mending])
+)
+page.summary(
+    "AUROC is the chance that a score ranks the first wrong step above a right one. "
+    "This F1 runs from 0 to 100, and asks both that the wrong step be named, and that a flawless solution be passed."
 )
