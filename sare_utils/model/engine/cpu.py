@@ -19,6 +19,7 @@ class CpuAttention:
 
     def __init__(self, keys: Tensor, values: Tensor, layout: Layout, prefix: Tensor) -> None:
         self.layout, self.keys, self.values, self.dtype = layout, keys, values, prefix.dtype
+        self.cells = torch.from_numpy(layout.cells)
         self.prefix_keys, self.prefix_values = prefix[0].unbind(), prefix[1].unbind()
         self.long_chunks = [
             slice(start, end)
@@ -30,8 +31,8 @@ class CpuAttention:
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
-        for cache, new in ((self.keys, key), (self.values, value)):
-            _array(cache[layer])[:, self.layout.cells] = _array(new)[0]
+        self.keys[layer].index_copy_(1, self.cells, key[0])
+        self.values[layer].index_copy_(1, self.cells, value[0])
         query = query[0].to(self.dtype)  # (heads, tokens, size)
         if window or not self.long_chunks:
             output = self._one_by_one(layer, query, slice(None), scale, window)
