@@ -354,7 +354,7 @@ if correlations:
         "Where that correlation is far from 0, two steps can differ in energy for no other reason than their length. So every comparison of "
         "energies is made again *with length taken out*: on energies that are adjusted until long and short steps have the same distribution."
     )
-    page.summary(f"Its rank correlation with a step's length is {follows}.")
+    page.summary(f"Energy's rank correlation with a step's length is {follows}.")
 
 # %% [markdown]
 # ## Do a few steps dominate?

@@ -347,9 +347,12 @@ for name, row in means.items():
 if lines:
     page.say("\n".join(lines))
     ahead = [name for name in means if lead_over_count(by_model(counted)[name]).low > 0]
+    against_count = "It does not clearly beat the token count alone, in any model."
+    if ahead:
+        against_count = f"It clearly beats the token count alone in {in_words(ahead)}."
     page.summary(
         "The paper's detector, *SARE + count*, learns from a trace's energies, its reasoning states and its token count. "
-        f"It is clearly better than the token count alone for {in_words(ahead, none='no model here')}. "
+        f"{against_count} "
         "A score's AUROC is the chance that it ranks a wrong answer above a right one, so guessing gets 0.5."
     )
     page.summary("\n".join(lines))

@@ -56,9 +56,9 @@ def panels(
         draw(results[key], ax=ax, **options)
         above = [other for other, place in places.items() if place[0] < row and place[1] == column]
         ax.set_title(_title(key, above[-1] if above else None, several_models), fontsize="medium")
-        ax.tick_params(labelbottom=True)
+        ax.tick_params(which="both", labelbottom=True)
         if (row, column - 1) not in places.values():
-            ax.tick_params(labelleft=True)
+            ax.tick_params(which="both", labelleft=True)
     for place, ax in np.ndenumerate(grid):
         if place not in places.values():
             ax.remove()
