@@ -20,7 +20,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: "3.15"
       - uses: actions/cache@v4
         with:
           path: ~/.cache/huggingface/hub
@@ -34,7 +34,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: "3.15"
       - run: pip install --constraint constraints.txt .
       - run: sare book --pdf --repository "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY@$GITHUB_SHA"
       - uses: actions/upload-pages-artifact@v4

@@ -7,7 +7,7 @@ Arithmetic on draws from the same resamples gives the draws of a difference or a
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from math import erfc
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,6 @@ from numpy.typing import ArrayLike
 from sare_utils.errors import CannotCompute
 
 RESAMPLES = 2000
-K = TypeVar("K")
 
 
 class Estimate(NamedTuple):
@@ -93,7 +92,7 @@ def mean_draws(of_runs: Iterable[np.ndarray]) -> np.ndarray:
     return np.mean([part[:shared] for part in parts], axis=0)
 
 
-def holm(p_values: Mapping[K, float]) -> dict[K, float]:
+def holm[K](p_values: Mapping[K, float]) -> dict[K, float]:
     """`p_values`, raised so that the chance of any false finding among them all stays at the level."""
     corrected, floor = {}, 0.0
     for place, test in enumerate(sorted(p_values, key=p_values.__getitem__)):
@@ -102,7 +101,7 @@ def holm(p_values: Mapping[K, float]) -> dict[K, float]:
     return {test: corrected[test] for test in p_values}
 
 
-def clear(estimates: Mapping[K, Estimate]) -> dict[K, Estimate]:
+def clear[K](estimates: Mapping[K, Estimate]) -> dict[K, Estimate]:
     """Those `estimates` that differ from their null value at the 5% level, after Holm's correction."""
     corrected = holm({test: estimate.p for test, estimate in estimates.items()})
     return {test: estimate for test, estimate in estimates.items() if corrected[test] < 0.05}

@@ -107,11 +107,11 @@ class Cases:
         self._energy_features: np.ndarray | None = None
         self._features_by_states: dict[bytes, pd.DataFrame] = {}
 
-    def under(self, analysis: Analysis) -> "Cases":
+    def under(self, analysis: Analysis) -> Cases:
         """The same traces and steps, by another `analysis`."""
         return self if analysis == self.analysis else Cases(*self._given, analysis=analysis)
 
-    def treated(self, treatment: str) -> "Cases":
+    def treated(self, treatment: str) -> Cases:
         """The same traces, folds and reasoning states, under a `treatment` of outliers or of length.
 
         To take length out, every feature and baseline loses what the trace's token count predicts of it.

@@ -1,7 +1,5 @@
 """Which number is a step's energy. `Analysis.energy` and `Analysis.layers` take effect here alone."""
 
-from typing import TypeVar
-
 import numpy as np
 import pandas as pd
 
@@ -9,7 +7,6 @@ from sare_utils.analysis.options import Analysis
 from sare_utils.errors import CannotCompute, SareError
 from sare_utils.store.comparing import Measured, as_run
 
-Values = TypeVar("Values", pd.Series, pd.DataFrame, np.ndarray)
 _WHOLE_DEPTH_ONLY = ("energy_debiased", "energy_without_answer", "energy_trimmed", "energy_unit")
 _MEASURED_LATER = ("energy_trimmed", "energy_unit", "norm_ratio")
 # A claim about energy is tested under each of these treatments. They are columns of `measured_steps`.
@@ -109,7 +106,9 @@ def spiked(energy: pd.Series) -> pd.Series:
     return energy > upper + 3 * (upper - lower)
 
 
-def beyond_length(values: Values, n_tokens: pd.Series) -> Values:
+def beyond_length[Values: (pd.Series, pd.DataFrame, np.ndarray)](
+    values: Values, n_tokens: pd.Series
+) -> Values:
     """What is left of `values`, or of each of its columns, after the best parabola in log `n_tokens`."""
     powers = np.vander(np.log(n_tokens.to_numpy(float).clip(1)), 3)
     return values - powers @ np.linalg.lstsq(powers, np.asarray(values, float))[0]

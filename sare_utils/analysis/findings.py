@@ -7,7 +7,7 @@ A run that cannot say raises `CannotCompute`.
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -28,7 +28,7 @@ class Finding(NamedTuple):
 
 
 # By reading of the claim, and then by treatment of energy.
-Findings: TypeAlias = dict[str, dict[str, Finding]]
+type Findings = dict[str, dict[str, Finding]]
 ONLY_READING = ""
 STAGES = {"by reasoning state": "state", "by position": "position"}
 

@@ -1,7 +1,6 @@
 """Intervals from a few dozen traces, where a percentile bootstrap is too narrow."""
 
 from collections.abc import Callable, Mapping
-from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -11,7 +10,6 @@ from sare_utils.analysis.bootstrap import Estimate
 from sare_utils.errors import CannotCompute
 
 FEWEST_GROUPS, MOST_GROUPS = 5, 40
-K = TypeVar("K")
 
 
 def question_groups(rows: pd.DataFrame) -> np.ndarray:
@@ -19,7 +17,7 @@ def question_groups(rows: pd.DataFrame) -> np.ndarray:
     return pd.factorize(rows["problem_id"])[0] % MOST_GROUPS
 
 
-def jackknife(
+def jackknife[K](
     statistic: Callable[[pd.DataFrame], Mapping[K, float]], rows: pd.DataFrame
 ) -> dict[K, Estimate]:
     """Each number that `statistic(rows)` gives, with a 95% interval and a p-value against 0.

@@ -22,7 +22,7 @@ class Method(StrEnum):
     label: str
     colour: str
 
-    def __new__(cls, key: str, family: Family, label: str = "") -> "Method":
+    def __new__(cls, key: str, family: Family, label: str = "") -> Method:
         method = str.__new__(cls, key)
         method._value_ = key
         method.label, method.colour = label or key, family.value

@@ -3,15 +3,14 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
+
+lazy import pandas as pd
 
 from sare_utils.errors import SareError
 from sare_utils.settings import check_fields, option
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-FeatureFunction: TypeAlias = Callable[["pd.DataFrame"], Mapping[str, float]]
+type FeatureFunction = Callable[[pd.DataFrame], Mapping[str, float]]
 # The choices that are also flags of the command and parameters of a chapter.
 PARAMETERS = ("energy", "K", "layers", "folds", "repeats")
 _ANY_DEPTH = 10**6
@@ -60,7 +59,7 @@ class Analysis:
         """The layer at which a depth profile starts, counted from 1."""
         return self.layer_span(_ANY_DEPTH)[0]
 
-    def using(self, **choices: Any) -> "Analysis":
+    def using(self, **choices: Any) -> Analysis:
         """A copy with these choices. One that is None stays as it is."""
         return replace(self, **{name: value for name, value in choices.items() if value is not None})
 

@@ -97,7 +97,7 @@ class Ranking:
     def _resampled(self, score: np.ndarray, metric: str) -> np.ndarray:
         return np.hstack([METRICS[metric](self.wrong, score, part) for part in self._weights])
 
-    def within_questions(self) -> "Ranking":
+    def within_questions(self) -> Ranking:
         """The same scores, judged only on right and wrong traces of one question, whose difficulty is equal.
 
         Its AUROC is the mean of each question's, over the questions that have both.

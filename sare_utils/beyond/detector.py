@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -24,9 +24,7 @@ from sare_utils.errors import SareError
 from sare_utils.inputs.problems import digest
 from sare_utils.store.comparing import UNKNOWN, Measured, as_run, as_runs
 from sare_utils.store.run import Run
-
-if TYPE_CHECKING:
-    from sare_utils.model.language_model import LanguageModel
+lazy from sare_utils.model.language_model import LanguageModel
 
 log = logging.getLogger(__name__)
 _WORTH_A_BAR = 16  # traces
@@ -64,7 +62,7 @@ class Detector:
 
     def check(
         self,
-        lm: "LanguageModel",
+        lm: LanguageModel,
         question: str | Iterable[str],
         response: str | Iterable[str],
         *,
@@ -75,7 +73,6 @@ class Detector:
         A list of responses gives a list. It takes a question for each, or one for all. `kind` is that of
         the answers, where the detector was fitted on several.
         """
-        from sare_utils.model.language_model import LanguageModel
         from sare_utils.model.measurement import measure
 
         if not isinstance(lm, LanguageModel):
@@ -208,7 +205,7 @@ def _key_digest(key: str) -> str:
     return digest(key)[:12]
 
 
-def load_detector(file: "str | Path | LanguageModel") -> Detector:
+def load_detector(file: str | Path | LanguageModel) -> Detector:
     """The detector in a `file` from `sare fit` or `Detector.save`, or the ready-made one of a model."""
     detector = Detector(
         **detector_file.read(getattr(file, "name", "") if hasattr(file, "revision") else file)

@@ -36,7 +36,7 @@ class Features(NamedTuple):
     ids: pd.Index
     groups: dict[str, np.ndarray]
 
-    def of(self, ids: Iterable[object]) -> "Features":
+    def of(self, ids: Iterable[object]) -> Features:
         rows = [self.ids.get_loc(trace) for trace in ids]
         return Features(self.ids[rows], {name: values[rows] for name, values in self.groups.items()})
 

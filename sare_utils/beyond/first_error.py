@@ -78,10 +78,10 @@ class _Labelled(NamedTuple):
     steps: pd.DataFrame
     groups: dict[str, np.ndarray]
 
-    def where(self, rows: np.ndarray) -> "_Labelled":
+    def where(self, rows: np.ndarray) -> _Labelled:
         return _Labelled(self.steps[rows], {name: values[rows] for name, values in self.groups.items()})
 
-    def apart_from(self, questions: Collection[str]) -> "_Labelled":
+    def apart_from(self, questions: Collection[str]) -> _Labelled:
         return self.where(~self.steps["question_key"].isin(questions).to_numpy())
 
 

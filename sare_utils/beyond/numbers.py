@@ -105,7 +105,7 @@ def _worked_out(text: str) -> float | None:
     try:
         tree = ast.parse(re.sub(r"^\.? +", "", arithmetic), mode="eval").body
         value = _evaluated(tree) if isinstance(tree, ast.BinOp) else math.nan
-    except (SyntaxError, ZeroDivisionError):
+    except SyntaxError, ZeroDivisionError:
         return None
     return value if math.isfinite(value) else None
 

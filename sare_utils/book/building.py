@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from filelock import FileLock
+lazy from nbformat import NotebookNode
 
 from sare_utils.analysis.options import Analysis
 from sare_utils.book import notebooks, printing
@@ -22,9 +23,6 @@ from sare_utils.locations import RECORDED, SOURCES
 from sare_utils.runs.selection import extent
 from sare_utils.store.folder import RunFolder
 from sare_utils.store.run import Run, run_folders
-
-if TYPE_CHECKING:
-    from nbformat import NotebookNode
 
 log = logging.getLogger(__name__)
 
@@ -110,11 +108,11 @@ def _for_readers(runs: Sequence[Run], out: Path) -> str | list[list[Any]]:
 
 def _execute_all(
     scripts: list[Path], folder: Path, parameters: dict[str, Any]
-) -> tuple[dict[str, "NotebookNode"], dict[str, float]]:
+) -> tuple[dict[str, NotebookNode], dict[str, float]]:
     """Each chapter, and its seconds. The front page goes last, since it shows what the others computed."""
     seconds = dict.fromkeys((script.stem for script in scripts), 0.0)
 
-    def execute(script: Path) -> "NotebookNode":
+    def execute(script: Path) -> NotebookNode:
         began = time.monotonic()
         notebook = notebooks.execute(script, folder / f"{script.stem}.ipynb", parameters)
         seconds[script.stem] = time.monotonic() - began

@@ -87,7 +87,7 @@ def _read_ledger(file: Path) -> tuple[str | None, dict[str, str]]:
         ledger = json.loads(file.read_text(encoding="utf-8"))
         inside = [name for name in ledger["files"] if not Path(name).anchor and ".." not in Path(name).parts]
         return ledger["owner"], {name: ledger["files"][name] for name in inside}
-    except (OSError, ValueError, KeyError, TypeError):
+    except OSError, ValueError, KeyError, TypeError:
         return None, {}
 
 

@@ -5,13 +5,12 @@ import os
 import re
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy from nbformat import NotebookNode
 
 from sare_utils.errors import SareError
 from sare_utils.locations import SOURCES
-
-if TYPE_CHECKING:
-    from nbformat import NotebookNode
 
 _AS_ON_THE_PAGE = "# The runs and the method of the book's page. To choose your own, delete this cell."
 _INSTALL = """\
@@ -61,7 +60,7 @@ def require_address(repository: str) -> None:
         )
 
 
-def execute(chapter: Path, executed: Path, parameters: dict[str, Any]) -> "NotebookNode":
+def execute(chapter: Path, executed: Path, parameters: dict[str, Any]) -> NotebookNode:
     """Run a chapter with these parameters. The file `executed` holds this machine's paths."""
     import jupytext
     import nbformat
@@ -96,7 +95,7 @@ def execute(chapter: Path, executed: Path, parameters: dict[str, Any]) -> "Noteb
         raise SareError(f"{chapter.name} failed in this cell:\n\n{error.source}\n\n{traceback}") from error
 
 
-def make_portable(notebook: "NotebookNode", parameters: dict[str, Any], repository: str | None) -> None:
+def make_portable(notebook: NotebookNode, parameters: dict[str, Any], repository: str | None) -> None:
     """Ready an executed `notebook` for a reader, with `parameters` that hold no path of this machine."""
     import nbformat
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from html import escape
 from io import BytesIO
-from typing import Any, TypeVar
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -29,7 +29,6 @@ from sare_utils.inputs.problems import digest
 from sare_utils.store.comparing import by_model
 from sare_utils.store.run import Run
 
-T = TypeVar("T")
 Answered = str | Iterable[str]
 
 
@@ -87,7 +86,7 @@ class Page:
             self.say(f"> **Left out**, since they lack `{energy}`: {names}. {how_to_add(energy)}")
         self._said_left_out = left_out
 
-    def each(self, compute: Callable[[Any], T], of: Mapping[Any, Any] | None = None) -> dict[Any, T]:
+    def each[T](self, compute: Callable[[Any], T], of: Mapping[Any, Any] | None = None) -> dict[Any, T]:
         """`compute(run)` for each run, or `compute(value)` for each value `of` an earlier result, by run.
 
         Where the data is too little, it says so and leaves that run out.

@@ -107,5 +107,5 @@ def reported_verdicts(choices: Choices, reports: dict[str, Report]) -> pd.DataFr
 def _read(file: Path) -> Report | None:
     try:
         return Report(**json.loads(file.read_text(encoding="utf-8")))
-    except (ValueError, TypeError):  # damaged, or another version's
+    except ValueError, TypeError:  # damaged, or another version's
         return None

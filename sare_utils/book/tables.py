@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from html import escape
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from sare_utils.analysis.methods import label_of
 from sare_utils.store.folder import replacing
 from sare_utils.store.run import Run
 
-Results: TypeAlias = pd.DataFrame | Mapping[Any, pd.DataFrame | pd.Series | Mapping[Any, Any]]
+type Results = pd.DataFrame | Mapping[Any, pd.DataFrame | pd.Series | Mapping[Any, Any]]
 # pandas' own escaping leaves out the caption, and the last five of these.
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}

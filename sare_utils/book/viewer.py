@@ -5,7 +5,6 @@ from contextlib import suppress
 from functools import cached_property
 from html import escape
 from importlib.resources import files
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -20,9 +19,7 @@ from sare_utils.errors import CannotCompute, SareError
 from sare_utils.runs.showcase import with_questions
 from sare_utils.store.comparing import Measured, as_run
 from sare_utils.store.run import Run
-
-if TYPE_CHECKING:
-    from sare_utils.beyond.detector import Detector
+lazy from sare_utils.beyond.detector import Detector
 
 STYLE = f"<style>{files(__package__).joinpath('viewer.css').read_text(encoding='utf-8')}</style>"
 # Fixed scales, so that a shade or a bar means the same in every trace.
@@ -37,7 +34,7 @@ def view(
     k: int | None = None,
     *,
     analysis: Analysis | None = None,
-    detector: "Detector | None" = None,
+    detector: Detector | None = None,
 ) -> HTML:
     """The trace `trace_id` of a `run`, by default its first, for Jupyter to show. `.data` is the HTML.
 

@@ -54,7 +54,7 @@ def nested(cell: Any) -> Any:
         literal = _as_literal(cell)
         try:
             return ast.literal_eval(literal)
-        except (ValueError, SyntaxError, TypeError, MemoryError):
+        except ValueError, SyntaxError, TypeError, MemoryError:
             raise SareError(f"the list {cell[:40]!r} is not valid JSON ({error}).") from error
 
 

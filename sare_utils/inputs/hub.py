@@ -7,7 +7,6 @@ from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from threading import Thread
-from typing import TypeVar
 
 from sare_utils.errors import SareError
 
@@ -15,10 +14,9 @@ PATIENCE_SECONDS = 8
 _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.txt"]
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 IN_MEMORY = "loaded-"  # starts the revision of a model that the user loaded, and may have changed
-T = TypeVar("T")
 
 
-def promptly(ask: Callable[[], T]) -> T:
+def promptly[T](ask: Callable[[], T]) -> T:
     """`ask()`, or a TimeoutError. Left alone, the Hub's client retries a dead network for minutes."""
     answer: Future[T] = Future()
 

@@ -71,7 +71,7 @@ def load_problems(
     name: Source = DEFAULT_DATASET,
     n: int | None = PAPER_N,
     seed: int = 0,
-    file: "Source | None" = None,
+    file: Source | None = None,
     columns: dict[str, str] | None = None,
     kind: str | None = None,
     prompt: str = InputSettings.prompt,
@@ -139,7 +139,7 @@ def read_dataset(dataset: Source, settings: InputSettings) -> tuple[str, pd.Data
     return sources.short_name(dataset), _read_own(dataset, settings)
 
 
-def _read_benchmark(name: str, file: "Source | None", prompt: str) -> pd.DataFrame:
+def _read_benchmark(name: str, file: Source | None, prompt: str) -> pd.DataFrame:
     benchmark, label = BENCHMARKS[name], name if file is None else sources.label(file)
     table = _download(name) if file is None else sources.open_table(file, known_names(benchmark.roles, None))
     with reading(label):

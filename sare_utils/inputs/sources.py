@@ -6,9 +6,10 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple
 
 import pandas as pd
+lazy import datasets
 
 from sare_utils.errors import SareError
 from sare_utils.inputs import hub
@@ -16,12 +17,8 @@ from sare_utils.inputs.cells import plain
 from sare_utils.inputs.files import FORMATS, arrow_rows, format_of, frame_rows, read_file
 from sare_utils.inputs.records import Placed, Table, digest, filled_cells, numbered, reading, require_small
 
-if TYPE_CHECKING:
-    import datasets
-
 log = logging.getLogger(__name__)
-Source: TypeAlias = "str | Path | pd.DataFrame | datasets.Dataset | datasets.DatasetDict"
-T = TypeVar("T")
+type Source = str | Path | pd.DataFrame | datasets.Dataset | datasets.DatasetDict
 
 
 class _Address(NamedTuple):
@@ -121,8 +118,6 @@ def _rows_in_memory(data: Any) -> Iterator[Placed]:
         return frame_rows(data)
     if isinstance(data, list):
         return numbered(plain(data))
-    import datasets
-
     if isinstance(data, datasets.DatasetDict):
         data = _one_split(data, "")
     if not isinstance(data, datasets.Dataset):
@@ -130,7 +125,7 @@ def _rows_in_memory(data: Any) -> Iterator[Placed]:
     return arrow_rows(as_arrow(data))
 
 
-def as_arrow(dataset: "datasets.Dataset") -> Any:
+def as_arrow(dataset: datasets.Dataset) -> Any:
     """The rows of a `dataset` that `select` or `filter` left, in their order, with its features."""
     table = dataset.with_format("arrow")[:]
     return table.replace_schema_metadata(dataset.features.arrow_schema.metadata)
@@ -152,8 +147,6 @@ def _open_named(source: str | Path, known: Collection[str]) -> Table:
         return _open_dataset(_one_split(found, split), first_rows)
     paths = _paths(where)
     if any((paths[0] / name).exists() for name in ("state.json", "dataset_dict.json")):
-        import datasets
-
         return _open_dataset(_one_split(datasets.load_from_disk(str(paths[0])), split), first_rows)
     if paths[0].is_dir():
         table = _open_files(_data_files(paths[0], config, split), known)
@@ -164,7 +157,7 @@ def _open_named(source: str | Path, known: Collection[str]) -> Table:
     return table._replace(rows=islice(table.rows, first_rows))
 
 
-def _open_dataset(dataset: "datasets.Dataset", first_rows: int | None) -> Table:
+def _open_dataset(dataset: datasets.Dataset, first_rows: int | None) -> Table:
     table = as_arrow(dataset).slice(0, first_rows)
     require_small(table.nbytes, "Give its first rows, as in NAME[:1000].")
     return Table(arrow_rows(table))
@@ -180,7 +173,7 @@ def _open_files(paths: list[Path], known: Collection[str], sheet: str = "") -> T
         with reading(path.name):
             tables.append(read_file(path, known, sheet))
     return Table(
-        chain.from_iterable(map(_placed_in, paths, tables)),
+        chain.from_iterable(map(_placed_in, paths, tables, strict=True)),
         is_spreadsheet=any(table.is_spreadsheet for table in tables),
         has_semicolons=any(table.has_semicolons for table in tables),
     )
@@ -193,8 +186,6 @@ def _placed_in(path: Path, table: Table) -> Iterator[Placed]:
 
 def _data_files(folder: Path, config: str, split: str) -> list[Path]:
     """`datasets` knows a folder's layouts. Its files are then read like any other, which names a bad row."""
-    import datasets
-
     try:
         builder = datasets.load_dataset_builder(str(folder.resolve()), config or None)
     except RuntimeError as error:  # its answer to a loading script
@@ -212,7 +203,7 @@ def _data_files(folder: Path, config: str, split: str) -> list[Path]:
     return [path for path in paths if format_of(path) != ".json"] or paths
 
 
-def _one_split(splits: Mapping[str, T] | T, wanted: str) -> T:
+def _one_split[T](splits: Mapping[str, T] | T, wanted: str) -> T:
     if not isinstance(splits, Mapping):
         return splits
     usual = list(splits) if len(splits) == 1 else ["test", "validation"]
@@ -226,8 +217,6 @@ def _one_split(splits: Mapping[str, T] | T, wanted: str) -> T:
 
 def download(hub_id: str, configs: Sequence[str | None], split: str | None, advice: str) -> list[Any]:
     """The `split`, or all splits, of each of a Hub dataset's `configs`. `advice` ends any error."""
-    import datasets
-
     was_offline, trouble = datasets.config.HF_HUB_OFFLINE, hub.dataset_trouble(hub_id)
     datasets.config.HF_HUB_OFFLINE = was_offline or bool(trouble)  # a cached copy will still do
     try:

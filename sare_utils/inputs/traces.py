@@ -37,10 +37,10 @@ _GRADED = ["correct", "correct_paper", "answer", "parsed"]
 
 def load_traces(
     file: Source,
-    requests: "Source | None" = None,
+    requests: Source | None = None,
     columns: dict[str, str] | None = None,
     kind: str | None = None,
-    golds: "Source | None" = None,
+    golds: Source | None = None,
 ) -> pd.DataFrame:
     """A row for each trace, in the given order. `correct` is the file's verdict, else ours, else None.
 
@@ -87,7 +87,7 @@ def _standing_verdict(given: bool | None, ours: bool | None, from_harness: bool)
     return given
 
 
-def _requests(source: "Source | None") -> list[Placed]:
+def _requests(source: Source | None) -> list[Placed]:
     if source is None:
         return []
     requests = sources.all_rows(source)

@@ -162,7 +162,7 @@ def _call(name: str, function: EnergyFunction, states: Tensor) -> float:
     shape = tuple(states.shape)
     try:
         return float(function(states))
-    except (torch.OutOfMemoryError, MemoryError):
+    except torch.OutOfMemoryError, MemoryError:
         raise
     except Exception as error:
         raise SareError(

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sare_utils.inputs import hub
 from sare_utils.inputs.problems import in_seeded_order, problems_digest, read_dataset
@@ -27,9 +27,7 @@ from sare_utils.settings import (
 from sare_utils.store.folder import RunFolder, write_json
 from sare_utils.store.run import Run, load_run
 from sare_utils.store.samples import with_samples
-
-if TYPE_CHECKING:
-    from sare_utils.beyond.detector import Detector
+lazy from sare_utils.beyond.detector import Detector
 
 log = logging.getLogger(__name__)
 _OF_STEPS = ["suspect_step", "step_risks"]
@@ -64,9 +62,9 @@ def score(
     model: Model,
     out: str | Path | None = None,
     *,
-    requests: "Source | None" = None,
-    golds: "Source | None" = None,
-    detector: "str | Path | Detector | None" = None,
+    requests: Source | None = None,
+    golds: Source | None = None,
+    detector: str | Path | Detector | None = None,
     **settings: Any,
 ) -> Run:
     """Measure the traces in a file with a model, and store them as a run.
@@ -98,7 +96,7 @@ def score(
 
 
 def settings_for(
-    detector: "Detector", models: Sequence[Model], given: dict[str, Any], allowed: Sequence[str] = ()
+    detector: Detector, models: Sequence[Model], given: dict[str, Any], allowed: Sequence[str] = ()
 ) -> dict[str, Any]:
     """The `given` settings, over those that the `detector` was trained with. It must suit the `models`."""
     trained = detector.settings | {
@@ -122,7 +120,7 @@ def _full_path(source: object) -> str:
     return next((str(path.resolve()) for path in paths if path.exists()), "")
 
 
-def _store_p_wrong(path: Path, detector: "Detector") -> None:
+def _store_p_wrong(path: Path, detector: Detector) -> None:
     with (folder := RunFolder(path)).writing():
         run = load_run(path)
         traces = folder.table("traces").to_pandas()

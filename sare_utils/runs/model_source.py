@@ -3,16 +3,13 @@
 import gc
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
 
 from sare_utils.errors import SareError
 from sare_utils.inputs import hub
-
-if TYPE_CHECKING:
-    from sare_utils.model.language_model import LanguageModel
+lazy from sare_utils.model.language_model import LanguageModel
 
 log = logging.getLogger(__name__)
-Model: TypeAlias = "str | Path | LanguageModel"  # a Hub id, a folder, or what `load_model` gives
+type Model = str | Path | LanguageModel  # a Hub id, a folder, or what `load_model` gives
 
 
 def shared_name(model: str) -> str:
@@ -46,7 +43,7 @@ class ModelSource:
         # A model in memory keeps its Hub id, whatever has been done to its weights.
         return name == self.name and not revision.startswith(hub.IN_MEMORY)
 
-    def load(self, dtype: str | None, revision: str | None) -> "LanguageModel":
+    def load(self, dtype: str | None, revision: str | None) -> LanguageModel:
         """The model at this dtype and revision. One loaded copy is held at a time."""
         for lm in (self.given, self.held):
             if lm and dtype in (None, lm.dtype_name) and revision in (None, lm.revision):

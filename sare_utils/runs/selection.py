@@ -121,7 +121,7 @@ def _latest_file(out: Path) -> Path:
 def _read_latest(file: Path) -> dict[str, dict[str, Any]] | None:
     try:
         latest = json.loads(file.read_text(encoding="utf-8"))
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
     is_ours = isinstance(latest, dict) and set(latest) == {"asked", "runs"}
     return latest if is_ours and all(isinstance(part, dict) for part in latest.values()) else None

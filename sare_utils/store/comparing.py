@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import pandas as pd
 
@@ -12,7 +12,6 @@ from sare_utils.errors import SareError
 from sare_utils.store.manifest import FORMAT, Manifest, is_scored
 from sare_utils.store.run import Run, plain_name
 
-T = TypeVar("T")
 UNKNOWN = "unknown"  # the revision of a model that the user loaded
 
 
@@ -103,18 +102,18 @@ def first_samples(run: Run) -> Run:
     return replace(run, traces=traces, steps=run.steps[run.steps["id"].isin(traces["id"])])
 
 
-def by_model(results: Mapping[Run, T]) -> dict[str, dict[Run, T]]:
+def by_model[T](results: Mapping[Run, T]) -> dict[str, dict[Run, T]]:
     """`results` by run, grouped under their model's title. No two models of a chapter share one."""
     groups = _grouped(results, lambda run: run.checkpoint)
     return {own[0].model_title: {run: results[run] for run in own} for own in groups}
 
 
-def first_of_each_model(results: Mapping[Run, T]) -> dict[Run, T]:
+def first_of_each_model[T](results: Mapping[Run, T]) -> dict[Run, T]:
     """Of some `results` by run, those of each model's first run."""
     return {own[0]: results[own[0]] for own in _grouped(results, lambda run: run.checkpoint)}
 
 
-def first_only(results: Mapping[Run, T]) -> dict[Run, T]:
+def first_only[T](results: Mapping[Run, T]) -> dict[Run, T]:
     """Of some `results` by run, the first alone, or none if there are none."""
     return dict(islice(results.items(), 1))
 

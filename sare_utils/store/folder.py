@@ -133,7 +133,7 @@ class RunFolder:
                         pq.write_table(arrow, file, use_dictionary=False)
 
     @contextmanager
-    def new_part(self, kind: str = "part") -> Iterator["RunFolder"]:
+    def new_part(self, kind: str = "part") -> Iterator[RunFolder]:
         """A folder to write tables to. One rename makes them all count."""
         draft = self.parts / f"draft-{time.time_ns()}"
         yield RunFolder(draft)

@@ -36,7 +36,7 @@ def note_asked(path: Path, file: str = "", at: str | None = None) -> None:
 def last_asked(path: Path) -> Asked:
     try:
         return Asked(**json.loads((path / _ASKED).read_text(encoding="utf-8")))
-    except (OSError, ValueError, TypeError):
+    except OSError, ValueError, TypeError:
         return Asked()
 
 

@@ -102,7 +102,7 @@ def _same_word(said: _Word, wanted: _Word) -> bool:
 
 def _same_words(said: list[_Word], wanted: list[_Word]) -> bool:
     """The same words, whatever their spacing. Those of a list, a date or "X of Y" may come in any order."""
-    if len(said) == len(wanted) and all(map(_same_word, said, wanted)):
+    if len(said) == len(wanted) and all(map(_same_word, said, wanted, strict=True)):
         return True
     numbers = [word.text for word in wanted if _is_number(word)]
     if numbers != [word.text for word in said if _is_number(word)]:
@@ -117,7 +117,7 @@ def _same_words(said: list[_Word], wanted: list[_Word]) -> bool:
 
 def _places_of(wanted: list[_Word], said: list[_Word]) -> list[int]:
     starts = range(len(said) - len(wanted) + 1)
-    return [at for at in starts if all(map(_same_word, said[at : at + len(wanted)], wanted))]
+    return [at for at in starts if all(map(_same_word, said[at : at + len(wanted)], wanted, strict=False))]
 
 
 def _is_claimed(said: list[_Word], start: int, end: int, is_alias: bool) -> bool:

@@ -16,7 +16,7 @@ from typing import Any
 
 PATIENCE_SECONDS = 5
 _turn = Lock()
-_running: list["subprocess.Popen[str]"] = []
+_running: list[subprocess.Popen[str]] = []
 
 
 def equivalent(gold: str, answer: str) -> bool:
@@ -39,7 +39,7 @@ def equivalent(gold: str, answer: str) -> bool:
         return verdict.strip() == "True"
 
 
-def _judge() -> "subprocess.Popen[str]":
+def _judge() -> subprocess.Popen[str]:
     if _running and _running[0].poll() is not None:
         _stop()
     if not _running:

@@ -55,7 +55,7 @@ def as_text(cell: Any) -> str:
         if field is None:
             return json.dumps(cell, ensure_ascii=False, default=str)
         if isinstance(cell.get("title"), list):  # HotpotQA on the Hub: a list for each field
-            return "\n\n".join(map(_passage, cell["title"], cell[field]))
+            return "\n\n".join(map(_passage, cell["title"], cell[field], strict=False))
         return _passage(cell["title"], cell[field]) if cell.get("title") else as_text(cell[field])
     if isinstance(cell, list):
         if len(cell) == 2 and isinstance(cell[0], str) and isinstance(cell[1], list):  # HotpotQA's own files

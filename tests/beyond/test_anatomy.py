@@ -88,7 +88,7 @@ def test_the_formulas_of_gram_matrices(run):
             "uncentred": sum(cosine((a @ a.T).ravel(), (b @ b.T).ravel()) for a, b in pairwise(layers)),
             "from_first_layer": sum(1 - oracle.cka(layers[0], h) for h in layers),
             "from_last_layer": sum(1 - oracle.cka(layers[-1], h) for h in layers),
-            "token_cosine": sum(np.mean(list(map(cosine, a, b))) for a, b in pairwise(layers)),
+            "token_cosine": sum(np.mean(list(map(cosine, a, b, strict=True))) for a, b in pairwise(layers)),
         }
         assert {name: row[name] for name in expected} == pytest.approx(expected, rel=1e-3)
 
