@@ -225,7 +225,7 @@ def state_guesses(steps):
     count = np.log(steps[["tokens_so_far"]].to_numpy(float))
     by_count, by_both = np.empty((2, len(steps)), bool)
     for train, test in question_folds(steps):
-        first = LogisticRegression(C=100, solver="newton-cholesky")
+        first = LogisticRegression(alpha=0.01, solver="newton-cholesky")
         chances = first.fit(count[train], states[train]).predict_proba(count)
         errors = (states[:, None] == first.classes_) - chances
         second = Ridge(alpha=30).fit(words[train], errors[train])

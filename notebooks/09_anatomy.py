@@ -690,7 +690,7 @@ for run, fit in fits.items():
     line = (
         f"In **{run.model_title}**, with length taken out, a step with more energy exits {ways[sure.get('energy')]} ({tests['energy'].value:z.2f}), "
         f"and one whose energy lies deeper exits {ways[sure.get('depth')]} ({tests['depth'].value:z.2f}). "
-        f"Entropy gets {predicted[run][ADJUSTED, 'entropy'].value:z.2f}. "
+        f"The control, entropy, correlates at {predicted[run][ADJUSTED, 'entropy'].value:z.2f}. "
     )
     if sure.get("profile"):
         line += f"The whole profile predicts {fit['variance explained']:.0%} of the variance."
@@ -698,7 +698,7 @@ for run, fit in fits.items():
         line += "The whole profile does not clearly beat chance."
     saved = 1 - exits[run]["exit"].quantile(0.05) / run.manifest["n_layers"]
     usual = 1 - exits[run]["exit"].mean() / run.manifest["n_layers"]
-    line += f" The average step could skip {usual:.0%} of the layers, and one at the 5th percentile {saved:.0%}."
+    line += f" The average step could skip {usual:.0%} of the layers, and the quickest one in twenty at least {saved:.0%}."
     lines.append(line)
     if sure.get("energy"):
         verdicts[run] = (

@@ -43,7 +43,7 @@ def state_guesses(steps: pd.DataFrame) -> pd.DataFrame:
     count = np.log(steps[["tokens_so_far"]].to_numpy(float))
     by_count, by_both = np.empty((2, len(steps)), bool)
     for train, test in question_folds(steps):
-        first = LogisticRegression(C=100, solver="newton-cholesky").fit(count[train], states[train])
+        first = LogisticRegression(alpha=0.01, solver="newton-cholesky").fit(count[train], states[train])
         chances = first.predict_proba(count)
         errors = (states[:, None] == first.classes_) - chances
         corrected = chances + Ridge(alpha=30).fit(words[train], errors[train]).predict(words)

@@ -15,7 +15,7 @@ from sare_utils.analysis.methods import Method
 def probe(states: np.ndarray, wrong: np.ndarray, train: np.ndarray, inner: Splits) -> np.ndarray:
     """Every trace's chance of being wrong, by a logistic regression on the `states` of rows `train`."""
     scaled = StandardScaler().fit(states[train]).transform(states)
-    return _tuned(LogisticRegression(max_iter=500), [1e-4, 1e-3, 1e-2], scaled, wrong, train, inner)
+    return _tuned(LogisticRegression(max_iter=500), [1e4, 1e3, 1e2], scaled, wrong, train, inner)
 
 
 def word_counts(traces: pd.DataFrame) -> dict[Method, list[sparse.csr_matrix]]:
@@ -40,17 +40,17 @@ def tf_idf(
         common = terms[:, terms[train].getnnz(axis=0) >= 2]
         known = common if common.shape[1] else terms
         parts.append(TfidfTransformer(sublinear_tf=True).fit(known[train]).transform(known))
-    logistic = LogisticRegression(solver="liblinear", random_state=0)
-    return _tuned(logistic, [0.1, 1, 10], sparse.hstack(parts, format="csr"), wrong, train, inner)
+    logistic = LogisticRegression(solver="newton-cg")
+    return _tuned(logistic, [10, 1, 0.1], sparse.hstack(parts, format="csr"), wrong, train, inner)
 
 
 def _tuned(
     logistic: LogisticRegression,
-    choices: list[float],
+    penalties: list[float],
     inputs: np.ndarray,
     wrong: np.ndarray,
     train: np.ndarray,
     inner: Splits,
 ) -> np.ndarray:
-    search = GridSearchCV(logistic, {"C": choices}, scoring="neg_brier_score", cv=inner)
+    search = GridSearchCV(logistic, {"alpha": penalties}, scoring="neg_brier_score", cv=inner)
     return search.fit(inputs[train], wrong[train]).predict_proba(inputs)[:, 1]

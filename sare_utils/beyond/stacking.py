@@ -85,7 +85,7 @@ class Regressions:
     def fit(self, design: Sequence[str]) -> Fitted:
         """The stack learns from held-out predictions, so a regression that only memorised gets no say."""
         predictions = np.column_stack([self._held_out[name] for name in design])
-        logistic = LogisticRegression(C=0.1, solver="newton-cholesky").fit(predictions, self.wrong)
+        logistic = LogisticRegression(alpha=10, solver="newton-cholesky").fit(predictions, self.wrong)
         stack = Stack(
             {name: self.models[name] for name in design}, logistic.coef_[0], logistic.intercept_.item()
         )
