@@ -248,3 +248,4 @@ def plain_log(axis: Any) -> None:
     """Label a logarithmic `axis`, such as `ax.xaxis`, with plain numbers."""
     axis.set_major_formatter("{x:g}")
     axis.set_minor_formatter(lambda x, _: f"{x:g}" if f"{x:e}".startswith("3") else "")
+    axis.set_tick_params(which="both", length=0, pad=5)  # so that both kinds of label are in line
