@@ -104,7 +104,8 @@ def summary(name, assessed):
     # Even exact chances show some error in so few traces.
     ideal = np.random.default_rng(0).random((DRAWS, len(chances))) < chances
     floor = np.mean([calibration_error(each, chances) for each in ideal])
-    return row | {"calibration error": calibration_error(wrong, chances), "if exact": floor}
+    row |= {"calibration error": calibration_error(wrong, chances), "if exact": floor}
+    return row | {"with agreement": calibration_error(wrong, scored["p_wrong"].to_numpy())}
 
 
 def of_new_run(detector, run):

@@ -419,6 +419,15 @@ for run, within in page.each(Ranking.within_questions, sampled).items():
         line += " So ours sees something in the trace itself, beyond how hard its question is."
     else:
         line += " So ours may know no more than how hard the question is."
+    if controls := [method for method in NO_MODEL if method in methods]:
+        control = max(controls, key=lambda method: within.estimate(method).value)
+        ahead = within.difference(ours, control)
+        line += (
+            f" The best score that needs no model, *{control.label}*, has {within.estimate(control).value:.2f}, "
+            f"and ours is {'clearly' if ahead.low > 0 else 'not clearly'} better: its lead is {ahead}."
+        )
+    if (by_length := within.estimate(Method.TOKEN_COUNT)).high < 0.5:
+        line += f" The token count points the other way, at {by_length}: of two answers to one question, the wrong one tends to be the shorter."
     page.say(line)
 
 # %% [markdown]

@@ -90,7 +90,9 @@ class Reading:
         others: dict[str, list[str]] = {}
         for treatment, test in self.treated.items():
             if test.outcome != self.test.outcome:
-                others.setdefault(test.outcome, []).append(TREATMENTS[treatment])
+                is_turned = test.outcome == UNCLEAR and self._standing(test)[1]
+                way = TREATMENTS[treatment] + " (where the estimate passes the bar)" * is_turned
+                others.setdefault(test.outcome, []).append(way)
         if others:
             changes = " ".join(f"It {outcome} {', or '.join(ways)}." for outcome, ways in others.items())
             note = f"With energy as defined, the claim {self.test.outcome}. {changes}"

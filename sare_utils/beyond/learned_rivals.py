@@ -10,6 +10,7 @@ from sklearn.preprocessing import StandardScaler
 
 from sare_utils.analysis.detection import Splits
 from sare_utils.analysis.methods import Method
+from sare_utils.beyond.stacking import on_one_thread
 
 
 def probe(states: np.ndarray, wrong: np.ndarray, train: np.ndarray, inner: Splits) -> np.ndarray:
@@ -44,6 +45,7 @@ def tf_idf(
     return _tuned(logistic, [10, 1, 0.1], sparse.hstack(parts, format="csr"), wrong, train, inner)
 
 
+@on_one_thread
 def _tuned(
     logistic: LogisticRegression,
     penalties: list[float],

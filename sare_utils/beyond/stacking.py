@@ -8,6 +8,7 @@ import pandas as pd
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
 
 from sare_utils.analysis.detection import Cases, Splits, stratified_splits
 from sare_utils.analysis.ranking import FEW, require_both_classes
@@ -65,6 +66,10 @@ class Stack(NamedTuple):
         return expit(predictions @ self.weights + self.intercept)
 
 
+# NumPy and SciPy each bring a pool of threads. Between small fits, the two only hold each other up.
+on_one_thread = threadpool_limits.wrap(1, user_api="blas")
+
+
 class Fitted(NamedTuple):
     stack: Stack
     folds: np.ndarray  # each training row's inner fold
@@ -74,6 +79,7 @@ class Fitted(NamedTuple):
 class Regressions:
     """A ridge regression for each of some `groups`, from which any of their stacks is quickly made."""
 
+    @on_one_thread
     def __init__(self, groups: Mapping[str, np.ndarray], wrong: np.ndarray, questions: np.ndarray) -> None:
         self.wrong, self.inner = wrong, stratified_splits(wrong, questions, INNER_FOLDS)
         self.folds = np.empty(len(wrong), int)

@@ -73,7 +73,11 @@ class Page:
             for model, own in by_model(dict.fromkeys(runs)).items()
         ]
         kind = "recorded runs" if all(run.is_recorded for run in runs) else "runs"
-        display(Markdown(f"Computed from {kind} of {'; '.join(models)}.", metadata={"role": "sources"}))
+        text = f"Computed from {kind} of {'; '.join(models)}."
+        used = {run.path for run in [*runs, *self.choices.left_out]}
+        if further := [run.label for run in self.choices.all_runs if run.path not in used]:
+            text += f" Sections on several answers, or on thinking, use {in_words(further)}."
+        display(Markdown(text, metadata={"role": "sources"}))
         for notice in dict.fromkeys([self.choices.note, *(run.authorship for run in runs)]):
             if notice:
                 self.say(f"> {notice}")
