@@ -432,9 +432,9 @@ for run, within in page.each(Ranking.within_questions, sampled).items():
 
 # %% [markdown]
 # Several answers are also evidence about each other, since a model repeats a right answer more often than any one wrong answer.
-# Let each trace vote for its answer with its odds of being right, $(1 - p) / p$, where $p$ is its `p_wrong`. Then
+# Let each trace vote for its answer with its odds of being right, $(1 - p) / p$, where $p$ is its `p_wrong`. An answer's chance is then
 #
-# $$P(\text{an answer is right}) = \frac{\text{the odds of the traces that give it}}{1 + \text{the odds of all the question's traces}}$$
+# $$P(\text{right}) = \frac{\text{the odds of its traces}}{1 + \text{the odds of all traces}}$$
 #
 # The 1 stands for no answer being right. A lone trace keeps its own chance, and nothing is fitted. Two spellings of one answer, such as `18` and `$18.00`, vote together.
 # We compared this rule with two others on GPT-3's and SmolLM2-360M's answers, and fixed it before scoring the run below.

@@ -122,7 +122,7 @@ class Viewer:
             facts.append(_profile(terms, self._first_layer))
         if tokens is not None:
             detail += _leading_tokens(tokens[tokens["step"] == step["step"]])
-        mark = '<div class="mark">Suspect step</div>' if step["is_suspect"] else ""
+        mark = '<div class="suspect-label">Suspect step</div>' if step["is_suspect"] else ""
         return (
             f'<div class="step{" suspect" if mark else ""}"><div class="words">{mark}<div class="text">{text}'
             f"</div><details><summary>Details of step {step['step']}</summary>{detail}</details></div>"
