@@ -14,10 +14,9 @@ import numpy as np
 import torch
 
 import sare_utils as sare
-from benchmarks.common import report
+from benchmarks.common import main_run, report
 from sare_utils.inputs.problems import read_dataset
 from sare_utils.locations import RECORDED
-from sare_utils.store.run import load_runs
 
 
 def cpu_seconds(work, *arguments):
@@ -27,9 +26,9 @@ def cpu_seconds(work, *arguments):
 
 
 def recorded_traces(model, dataset, runs=RECORDED):
-    """The `model`'s first run on a `dataset`, as `NAME` or `NAME=FILE`, with its questions put back."""
+    """The `model`'s main run on a `dataset`, as `NAME` or `NAME=FILE`, with its questions put back."""
     name, problems = read_dataset(dataset, sare.Settings())
-    run = next(run for run in load_runs([runs]) if (run.model, run.dataset) == (model, name))
+    run = main_run(name, model, runs)
     traces = run.traces[run.traces["parsed"]].rename(columns={"correct": "is_correct"})
     return traces[["problem_id", "response", "is_correct"]].merge(problems, on="problem_id")
 

@@ -9,8 +9,16 @@ import pandas as pd
 import torch
 import transformers
 
+from sare_utils.locations import RECORDED
 from sare_utils.model import hardware
 from sare_utils.model.measurement import split_response
+from sare_utils.store.run import load_runs
+
+
+def main_run(dataset, model="HuggingFaceTB/SmolLM2-1.7B-Instruct", folder=RECORDED):
+    """Of the `model`'s runs on a `dataset`, the one with most questions. Others have samples or thinking."""
+    runs = [run for run in load_runs([folder]) if (run.model, run.dataset) == (model, dataset)]
+    return max(runs, key=lambda run: run.traces["problem_id"].nunique())
 
 
 def now():

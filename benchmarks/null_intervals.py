@@ -11,10 +11,10 @@ import pandas as pd
 from scipy.special import expit
 
 import sare_utils as sare
+from benchmarks.common import main_run
 from sare_utils.analysis.bootstrap import summarise
 from sare_utils.analysis.detection import papers_classifier, stratified_splits
 from sare_utils.analysis.ranking import Ranking
-from sare_utils.locations import RECORDED
 
 FOLDS = 5
 
@@ -22,7 +22,7 @@ FOLDS = 5
 @cache
 def recorded(dataset):
     """The real labels, the 12 features and the five baselines of one of SmolLM2-1.7B's runs."""
-    run = sare.load_run(next(RECORDED.glob(f"*SmolLM2-1.7B*/{dataset}-*")), samples=1)
+    run = main_run(dataset)
     cases = sare.Cases(run.traces, run.steps)
     baselines = np.column_stack(list(cases.baselines().values()))
     return cases.wrong, cases.features(cases.states()).to_numpy(), baselines

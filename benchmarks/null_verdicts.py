@@ -13,11 +13,11 @@ import pandas as pd
 from sklearn.cluster import KMeans
 
 import sare_utils as sare
+from benchmarks.common import main_run
 from sare_utils.analysis.claims import claims
 from sare_utils.analysis.judging import DEPENDS, SUPPORTED
 from sare_utils.analysis.state_words import state_guesses
 from sare_utils.analysis.verdicts import Evidence, judge
-from sare_utils.locations import RECORDED
 
 QUICK = sare.Analysis(repeats=1, clusterer=KMeans(7, n_init=1))
 
@@ -25,7 +25,7 @@ QUICK = sare.Analysis(repeats=1, clusterer=KMeans(7, n_init=1))
 @cache
 def recorded(n):
     """The run, with its steps' reasoning states, and with outliers left to be found from energy alone."""
-    run = sare.load_run(next(RECORDED.glob("*SmolLM2-1.7B*/gsm8k-*")), n, samples=1)
+    run = sare.load_run(main_run("gsm8k").path, n)
     steps = sare.find_states(run.steps.dropna(subset="energy"))
     return replace(run, steps=steps.drop(columns="energy_trimmed", errors="ignore"))
 

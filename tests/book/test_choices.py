@@ -73,6 +73,7 @@ def test_no_model_loads_unless_the_chapters_own_parameters_ask_for_one(own, tmp_
 
 def test_a_dataset_picks_the_recorded_models_that_have_it(tmp_path):
     recorded = [run for run in load_runs([RECORDED]) if not selection.thinks(run)]
+    recorded = [run for run in recorded if run.traces["problem_id"].is_unique]
     dataset = recorded[-1].dataset
     chosen = sare.Choices({"out": tmp_path, "datasets": dataset.upper(), "n": 5})
     assert paths(chosen) == [run.path for run in recorded if run.dataset == dataset]
