@@ -177,7 +177,8 @@ def test_further_energies_and_the_tokens_match_the_oracle(pair):
     traces = pd.DataFrame([{"prompt": prompt, "response": response}])
     result = sare.measure(lm, traces, energies={"cosine": cosine}, tokens=True)
     assert "".join(result.tokens["token"]) == response
-    np.testing.assert_allclose(result.tokens["logprob"], expected["logprobs"], rtol=1e-4, atol=1e-5)
+    # A float32 sum over the vocabulary is off by up to 4e-5 nats, by the width of the CPU's vectors.
+    np.testing.assert_allclose(result.tokens["logprob"], expected["logprobs"], rtol=1e-4, atol=1e-4)
     assert -result.tokens["entropy"].mean() == pytest.approx(expected["scores"]["neg_entropy"], rel=1e-4)
     for (_, step), tokens in zip(result.steps.iterrows(), steps, strict=True):
         layers = np.array(expected["layers"][1:])[:, tokens]
