@@ -1,10 +1,10 @@
 """Which traces a detector that was fitted on GSM8K declines, and how well calibrated it is on the others.
 
-    python -m benchmarks.declining BENCHMARKS_DIR [--split RUN_DIR] [--new RUN_DIR]
+    python -m benchmarks.declining BENCHMARKS_DIR [--new RUN_DIR]
 
 BENCHMARKS_DIR holds gsm8k.jsonl, csqa.jsonl and math.jsonl. The responses are the model's recorded ones, or
-made up here. --split takes the detector's full training run: each quarter is judged by a detector fitted on
-the rest. --new takes a further run on GSM8K, such as that of `sare run --seed 1 --n 100 --samples 8`.
+made up here.
+--new takes a further run on GSM8K, such as that of `sare run --seed 1 --n 100 --samples 8`.
 What the model reads is stored under --out, so another detector with the same prompt is tested in seconds.
 """
 
@@ -12,7 +12,6 @@ import argparse
 import json
 import random
 import string
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +23,7 @@ from benchmarks.common import print_table
 from sare_utils.beyond import novelty
 from sare_utils.text import prompts
 
-BINS, DRAWS, PARTS = 10, 200, 4
+BINS, DRAWS = 10, 200
 REASONS = {
     "far": novelty.FAR,
     "unlikely": novelty.UNLIKELY,
@@ -122,20 +121,9 @@ def of_new_run(detector, run):
     return [summary(name, assessed[rows]) for name, rows in parts.items() if rows.any()]
 
 
-def of_split_run(run):
-    def only(rows):
-        traces = run.traces[rows].reset_index(drop=True)
-        return replace(run, traces=traces, steps=run.steps[run.steps["id"].isin(traces["id"])])
-
-    parts = pd.factorize(run.traces["problem_id"])[0] % PARTS
-    held = [sare.fit_detector(only(parts != part)).assess(only(parts == part)) for part in range(PARTS)]
-    return [summary("GSM8K, held out of training", pd.concat(held))]
-
-
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("benchmarks", type=Path)
-    parser.add_argument("--split", metavar="RUN_DIR")
     parser.add_argument("--new", metavar="RUN_DIR")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--detector", help="by default the model's ready-made one")
@@ -144,8 +132,7 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
 
     detector = sare.load_detector(options.detector or options.model)
-    rows = of_split_run(sare.load_run(options.split)) if options.split else []
-    rows += of_new_run(detector, sare.load_run(options.new)) if options.new else []
+    rows = of_new_run(detector, sare.load_run(options.new)) if options.new else []
     for sets in test_sets(options.model, options.benchmarks, options.n):
         table = pd.concat(sets, names=["set", None]).reset_index(level="set")
         columns = ["question", "choices", "messages", "response", "is_correct"]

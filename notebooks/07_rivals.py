@@ -432,7 +432,7 @@ for run, within in page.each(Ranking.within_questions, sampled).items():
 
 # %% [markdown]
 # Several answers are also evidence about each other, since a model repeats a right answer more often than any one wrong answer.
-# Let each trace vote for its answer with its odds of being right, $(1 - p) / p$, where $p$ is its `p_wrong`. An answer's chance is then
+# Let each trace vote for its answer with its odds of being right, $(1 - p) / p$, where $p$ is its `p_wrong`. Counting only that question's traces, an answer's chance is then
 #
 # $$P(\text{right}) = \frac{\text{the odds of its traces}}{1 + \text{the odds of all traces}}$$
 #

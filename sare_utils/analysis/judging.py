@@ -90,8 +90,9 @@ class Reading:
         others: dict[str, list[str]] = {}
         for treatment, test in self.treated.items():
             if test.outcome != self.test.outcome:
-                is_turned = test.outcome == UNCLEAR and self._standing(test)[1]
-                way = TREATMENTS[treatment] + " (where the estimate passes the bar)" * is_turned
+                way, (_, is_turned) = TREATMENTS[treatment], self._standing(test)
+                if is_turned and test.outcome == UNCLEAR:
+                    way += " (where the estimate passes the bar)"
                 others.setdefault(test.outcome, []).append(way)
         if others:
             changes = " ".join(f"It {outcome} {', or '.join(ways)}." for outcome, ways in others.items())
