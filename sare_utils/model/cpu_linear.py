@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from sare_utils.model import hardware
-lazy from sare_utils.model.widened_product import loop_product  # a GPU has no need of Numba
+lazy from sare_utils.model.widened_product import blas_product, loop_product  # a GPU has no need of Numba
 
-# Up to here our loop beats oneDNN, which copies weights before it multiplies, but can use wider vectors.
-LOOP_ROWS = 768 if torch.backends.cpu.get_cpu_capability() == "AVX2" else 16
+# Up to here our loop beats BLAS, which copies weights before it multiplies, but can use wider vectors.
+LOOP_ROWS = 256 if torch.backends.cpu.get_cpu_capability() == "AVX2" else 48
 LARGE_WEIGHT = 2**22  # numbers, below which a float32 weight is as quick packed as narrowed
 
 
@@ -38,18 +38,11 @@ class WidenedLinear(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows = inputs.detach().float().reshape(-1, inputs.shape[-1])
-        product = _onednn_product if len(rows) > LOOP_ROWS else loop_product
+        product = blas_product if len(rows) > LOOP_ROWS else loop_product
         output = product(rows, self.narrow)
         if self.bias is not None:
             output += self.bias
         return output.to(inputs.dtype).view(*inputs.shape[:-1], len(self.narrow))
-
-
-def _onednn_product(rows: Tensor, weight: Tensor) -> Tensor:
-    try:
-        return torch.ops.mkldnn._linear_pointwise.default(rows, weight, None, "none", [], "")
-    except RuntimeError:  # oneDNN mixes dtypes only for some shapes, and not for GPT-2's 50,257 outputs
-        return nn.functional.linear(rows, weight.float())
 
 
 def replace_linear_layers(model: Any) -> None:

@@ -1,16 +1,21 @@
-"""Float32 rows times bfloat16 weights, as a loop that Numba compiles."""
+"""Float32 rows times bfloat16 weights, as loops that Numba compiles."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import numba
 import numpy as np
+import scipy.linalg  # noqa: F401 - loads the BLAS that Numba calls, so that its threads can be limited
+import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor, nn
 
 from sare_utils.model.numba_loops import FAST_MATH, as_array, from_bfloat16, keep_to_torch_threads
 
 _BLOCK_OUTPUTS, _BLOCK_INPUTS = 48, 2048  # such a block of weights stays in a core's L2 cache
+_BLAS_OUTPUTS = 1024  # enough to repay BLAS for copying the rows
 
 
 def loop_product(rows: Tensor, weight: Tensor) -> Tensor:
@@ -18,6 +23,45 @@ def loop_product(rows: Tensor, weight: Tensor) -> Tensor:
     output = rows.new_zeros(len(padded), len(weight) + -len(weight) % 3)
     _compiled_product()(as_array(padded), as_array(weight), as_array(output))
     return output[: len(rows), : len(weight)].contiguous()
+
+
+def blas_product(rows: Tensor, weight: Tensor) -> Tensor:
+    """Each of torch's threads widens a block of weights and calls BLAS, whose own threads would compete."""
+    output = rows.new_empty(len(rows), len(weight))
+    share = math.ceil(len(weight) / torch.get_num_threads())
+    block = math.ceil(share / math.ceil(share / _BLAS_OUTPUTS))  # so that the threads end together
+    with _blas().limit(limits=1):
+        _compiled_blas_product()(as_array(rows.contiguous()), as_array(weight), as_array(output), block)
+    return output
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+@cache
+def _compiled_blas_product() -> Callable[[np.ndarray, np.ndarray, np.ndarray, int], None]:
+    @numba.njit(parallel=True)
+    def multiply(rows: np.ndarray, weight: np.ndarray, output: np.ndarray, block: int) -> None:
+        for index in numba.prange((len(weight) - 1) // block + 1):
+            first: Any = np.int64(index) * block
+            _widen_and_multiply(rows, weight[first : first + block], output[:, first : first + block])
+
+    keep_to_torch_threads()
+    return multiply
+
+
+@numba.njit
+def _widen_and_multiply(rows: np.ndarray, weight: np.ndarray, output: np.ndarray) -> None:
+    wide = np.empty(weight.shape, np.float32)
+    for i in range(wide.shape[0]):
+        for j in range(wide.shape[1]):
+            wide[i, j] = from_bfloat16(weight[i, j])
+    product = np.dot(rows, wide.T)
+    for i in range(product.shape[0]):
+        for j in range(product.shape[1]):
+            output[i, j] = product[i, j]
 
 
 @numba.njit(fastmath=FAST_MATH)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sare_utils as sare
-from sare_utils.model import cpu_linear, hardware
+from sare_utils.model import cpu_linear, hardware, widened_product
 from sare_utils.model.language_model import copy_sharing_weights
 from tests.support import tiny
 
@@ -18,7 +18,8 @@ pytestmark = pytest.mark.skipif(
     ("width", "outputs", "bias"), [(64, 32, False), (37, 11, True), (3, 1, True), (4100, 97, False)]
 )
 def test_a_widened_layer_equals_float64(rows, width, outputs, bias, monkeypatch):
-    monkeypatch.setattr(cpu_linear, "LOOP_ROWS", 29)  # so that the last size takes oneDNN
+    monkeypatch.setattr(cpu_linear, "LOOP_ROWS", 29)  # so that the last size takes BLAS
+    monkeypatch.setattr(widened_product, "_BLAS_OUTPUTS", 20)  # in blocks, of which the last is short
     torch.manual_seed(0)
     linear = torch.nn.Linear(width, outputs, bias, dtype=torch.bfloat16)
     inputs = torch.randn(*rows, 2 * width)[..., ::2]
