@@ -18,14 +18,13 @@ from sare_utils.model.live_meter import LiveMeter
 from sare_utils.model.measurement import exact_prompt, read_traces
 from sare_utils.model.meter import Meter, token_table
 from sare_utils.runs.identity import Sample, Stored
-from sare_utils.runs.rereading import read_again
+from sare_utils.runs.rereading import SAVE_SECONDS, read_again
 from sare_utils.settings import GenerateSettings
 from sare_utils.store.folder import RunFolder, write_json
 from sare_utils.store.manifest import Machine, Manifest, is_scored
 from sare_utils.text import prompts
 from sare_utils.text.verdicts import grader_stamp
 
-SAVE_SECONDS = 1.0
 _COMPARED_PROMPTS = 64
 
 

@@ -1,5 +1,6 @@
 """Read a stored run's traces again, to add what was not measured when they were written."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -15,6 +16,8 @@ from sare_utils.runs.model_source import ModelSource
 from sare_utils.settings import MeasureSettings
 from sare_utils.store.folder import RunFolder
 from sare_utils.store.run import Run, read_steps
+
+SAVE_SECONDS = 1.0
 
 
 def add_energies(
@@ -33,10 +36,8 @@ def add_energies(
     loaded already. Otherwise it is loaded on `device`. `batch_size` is the most traces at once.
     """
     functions, made, folder = checked_functions(energies), run.manifest["generation"], RunFolder(run.path)
-    traces = run.traces[run.traces["n_steps"] > 0]
-    if not functions and set(OUTLIER_COLUMNS) <= set(run.steps):
-        traces = traces[~traces["id"].isin(folder.ids("tokens"))]
-    if traces.empty:
+    traces, has_energies = run.traces[run.traces["n_steps"] > 0], set(OUTLIER_COLUMNS) <= set(run.steps)
+    if traces.empty or (has_energies and not functions and set(traces["id"]) <= folder.ids("tokens")):
         return run
     if "prompt" not in traces:
         raise SareError(
@@ -52,8 +53,19 @@ def add_energies(
     lm = source.load(made["dtype"], made["revision"])
     settings = MeasureSettings(**run.manifest["measurement"], batch_size=batch_size)
     with folder.writing():
+        if not functions:  # a function may have changed, so its values so far cannot be kept
+            traces = traces[~traces["id"].isin(_fully_measured(folder))]
         read_again(lm, folder, traces.to_dict("records"), settings, functions)
     return replace(run, steps=read_steps(folder, run.traces))
+
+
+def _fully_measured(folder: RunFolder) -> set[str]:
+    """The ids of the traces that have their tokens, and all our own energies."""
+    steps = folder.table("steps")
+    if not set(OUTLIER_COLUMNS) <= set(steps.column_names):
+        return set()
+    measured = steps.select(["id", *OUTLIER_COLUMNS]).drop_null()
+    return folder.ids("tokens") & set(measured["id"].to_pylist())
 
 
 def read_again(
@@ -77,8 +89,14 @@ def read_again(
         stored.setdefault(step["id"], []).append(kept)
     meter = Meter(lm, functions)
     outdated = [name for name in folder.table("steps").column_names if name in functions] if functions else []
+    saved_at = time.monotonic()
+
+    def save_if_due() -> None:
+        if meter.is_full or time.monotonic() - saved_at > SAVE_SECONDS:
+            save()
 
     def save() -> None:
+        nonlocal saved_at
         _, steps, pooled, tokens = meter.take()
         if outdated:  # a function may have changed, so its old values go once it has given new ones
             folder.put("steps", folder.table("steps").drop_columns(outdated))
@@ -86,13 +104,14 @@ def read_again(
         steps = [step | stored[step["id"]][step["step"] - 1] | _own(step, functions or {}) for step in steps]
         tables = {"steps": steps, "pooled": pooled, "tokens": token_table(tokens)}
         folder.append(tables, kind="update")
+        saved_at = time.monotonic()
 
     inputs = [
         {name: trace.get(name) for name in ("id", "prompt", "response", "token_ids")}
         | {"stored_steps": [(step["start"], step["end"]) for step in stored.get(trace["id"], [])]}
         for trace in traces
     ]
-    read_traces(lm, inputs, settings, meter, lambda: save() if meter.is_full else None)
+    read_traces(lm, inputs, settings, meter, save_if_due)
     save()
 
 

@@ -11,6 +11,7 @@ import sare_utils as sare
 from sare_utils.columns import OUTLIER_COLUMNS, TOKEN_COLUMNS
 from sare_utils.inputs import hub
 from sare_utils.model import engine, meter
+from sare_utils.runs import rereading
 from sare_utils.store.folder import RunFolder
 from tests.support import tiny
 from tests.support.stored import QUICK, assert_same, forbid, write_rows
@@ -113,6 +114,25 @@ def test_an_interrupted_reading_leaves_no_half_of_a_column(run, lm, monkeypatch,
         sare.add_energies(before, {"own": interrupt}, lm=lm)
     pd.testing.assert_frame_equal(sare.load_run(before.path).steps, before.steps)
     assert set(sare.add_energies(before, {"own": lambda _: 2}, lm=lm).steps["own"]) == {2}
+
+
+def test_a_slow_reading_that_is_cut_short_carries_on_where_it_stopped(run, lm, monkeypatch):
+    whole = run()
+    tokens, old, add, read = whole.tokens, as_format_1(whole), meter.Meter.add, []
+
+    def add_until_the_fourth(self, trace, *rest):
+        read.append(trace["id"])
+        if len(read) == 4:
+            raise KeyboardInterrupt
+        add(self, trace, *rest)
+
+    monkeypatch.setattr(rereading, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(meter.Meter, "add", add_until_the_fourth)
+    with pytest.raises(KeyboardInterrupt):
+        sare.add_energies(old, lm=lm)
+    resumed = sare.add_energies(old, lm=lm)
+    assert len(read[4:]) == len(whole.traces) - 3 and set(read[:3]).isdisjoint(read[4:])
+    pd.testing.assert_frame_equal(resumed.tokens, tokens, atol=1e-4)
 
 
 def test_a_scored_runs_supplied_steps_keep_their_bounds(lm, tmp_path):
