@@ -41,13 +41,14 @@ def _are_one(answer: str, other: str, kind: str | None) -> bool:
 
 
 def _ballots(traces: pd.DataFrame, p_wrong: ArrayLike) -> pd.DataFrame:
-    """A trace votes with its odds of being right. One with no chance has its question's median, or else 1."""
+    """A trace votes with its odds of being right. One with no chance has its question's median, up to 1."""
     chances = np.broadcast_to(np.asarray(p_wrong, float), len(traces))
     ballots = pd.DataFrame(
         {"question": traces["problem_id"].to_numpy(), "answer": same_answers(traces), "own": chances}
     )
     odds = 1 / ballots["own"].clip(_SUREST, 1 - _SUREST) - 1
-    odds = odds.fillna(odds.groupby(ballots["question"]).transform("median")).fillna(1)
+    # With no cap, gibberish would be as sure as the good answer beside it.
+    odds = odds.fillna(odds.groupby(ballots["question"]).transform("median").clip(upper=1)).fillna(1)
     voters = ballots.assign(odds=odds)[ballots["answer"] != ""]
     by_question, by_answer = (voters.groupby(keys)["odds"] for keys in ("question", ["question", "answer"]))
     # The 1 is the odds that no answer is right. With it, a lone trace keeps its own chance.

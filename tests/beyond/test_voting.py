@@ -19,7 +19,8 @@ def answering(answers, **columns):
         (["7", "5", "5"], [0.1, 0.9, 0.9], 1, 0),
         (["7", "5", "3"], [0.9, 0.1, 0.5], 0, 1),
         (["7", "5", "5"], [0.5, 0.6, 0.4], 1, 2),
-        (["7", "5", "5"], [0.1, np.nan, np.nan], 1, 1),
+        (["7", "5", "5"], [0.1, np.nan, np.nan], 1, 0),
+        (["7", "5", "5"], [0.6, np.nan, np.nan], 1, 1),
         (["", "", "7"], [0.1, 0.1, np.nan], 2, 2),
         (["", "", ""], [0.1, 0.1, 0.1], 0, 0),
     ],
@@ -53,6 +54,12 @@ def test_agreement_by_hand():
     # The odds of being right are 1, 3 and 1. The fourth has no final answer, so no vote.
     np.testing.assert_allclose(found, [1 - 4 / 6, 1 - 4 / 6, 1 - 1 / 6, 0.9, 0.123])
     assert voting.with_agreement(traces, [np.nan, 0.5, 0.5, 0.5, np.nan]).isna().tolist() == [1, 0, 0, 0, 1]
+
+
+def test_a_declined_trace_never_votes_with_better_than_even_odds():
+    traces = answering(["18", "20"])
+    assert voting.with_agreement(traces, [0.01, np.nan])[0] == pytest.approx(1 - 99 / 101)
+    assert voting.with_agreement(traces, [0.8, np.nan])[0] == pytest.approx(1 - 0.25 / 1.5)
 
 
 def test_with_no_chances_it_is_the_majority_vote_with_ties_to_the_earliest():
