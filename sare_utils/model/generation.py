@@ -13,6 +13,7 @@ from sare_utils.model import engine
 from sare_utils.model.engine.jobs import Activations, Decoding, Request
 from sare_utils.model.engine.kv_cache import common_start
 from sare_utils.model.engine.sampling import Sampler
+from sare_utils.model.failed_attempts import FailedAttempts
 from sare_utils.model.language_model import LanguageModel
 from sare_utils.model.live_meter import LiveMeter
 from sare_utils.progress import Progress
@@ -98,26 +99,27 @@ def write_traces(
     on_pass: Callable[[], None] = lambda: None,
     skip: Collection[str] = (),
     live: LiveMeter | None = None,
+    failed: FailedAttempts | None = None,
 ) -> None:
     """Hand over each trace as it finishes, for all rows of `with_prompts` whose id is not in `skip`.
 
     `on_trace` also learns whether `live` could measure the trace from the states that decoding computed.
+    Each trace begins after its attempts that `failed` holds, and new failures are added there.
     """
     problems = dict(enumerate(asked.to_dict("records")))
-    watched = min(WATCHED, len(problems))
+    watched, failed = set(asked["id"].head(WATCHED)), failed or FailedAttempts()
+    _refuse_truncation(watched, failed, settings)
     problems = {index: problem for index, problem in problems.items() if problem["id"] not in skip}
     # Greedy decoding would only repeat itself.
     attempts = 1 + settings.retries * (settings.temperature > 0)
     most_tokens = settings.max_new_tokens or PAPER_LIMIT
     queue: deque[Request] = deque()
-    truncated = 0
 
     def attempt(index: int, prompt: list[int], number: int) -> Request:
         limit = min(most_tokens, lm.context - len(prompt))
         return Request(index, prompt, limit, int(digest([problems[index]["id"], number]), 16), number)
 
     def on_finish(request: Request, ids: list[int], activations: Activations | None) -> None:
-        nonlocal truncated
         problem, response = problems[request.row], lm.decode(ids)
         graded = graded_columns(problem, response)
         parsed = graded["parsed"]
@@ -131,13 +133,8 @@ def write_traces(
             on_trace(trace, bool(live and activations and ids and live.finish(trace, request, activations)))
             progress.update()
             return
-        truncated += reason == "length" and request.attempt == 1 and request.row < watched
-        if 2 * truncated > watched >= WATCHED // 2 and not settings.allow_truncation:
-            raise SareError(
-                f"{truncated} of the first {watched} traces hit the limit of {most_tokens} "
-                f"tokens with no final answer, and each would be tried {settings.retries} more times. Raise "
-                "--max-new-tokens (a thinking model needs thousands), or carry on with --allow-truncation."
-            )
+        failed.add(problem["id"], request.attempt, reason)
+        _refuse_truncation(watched, failed, settings)
         # A retry goes first, or the last problems' retries would run on alone at the end.
         queue.appendleft(attempt(request.row, request.prompt, request.attempt + 1))
 
@@ -151,7 +148,7 @@ def write_traces(
     prompt_tokens = sum(len(ids) - shared for ids in encoded.values())
     with Progress("Generating", len(problems), most_tokens, prompt_tokens) as progress:
         for index, problem in problems.items():
-            request = attempt(index, encoded[problem["prompt"]], 1)
+            request = attempt(index, encoded[problem["prompt"]], failed.next_attempt(problem["id"]))
             if request.limit > 0:
                 queue.append(request)
             else:
@@ -164,3 +161,14 @@ def write_traces(
         if live:
             job.keep_activations, job.on_partial = True, live.take_ended_steps
         engine.decode(lm, job)
+
+
+def _refuse_truncation(watched: set[str], failed: FailedAttempts, settings: GenerateSettings) -> None:
+    truncated = len(watched & failed.cut_off_at_first)
+    if 2 * truncated > len(watched) >= WATCHED // 2 and not settings.allow_truncation:
+        raise SareError(
+            f"{truncated} of the first {len(watched)} traces hit the limit of "
+            f"{settings.max_new_tokens or PAPER_LIMIT} tokens with no final answer, and each would be tried "
+            f"{settings.retries} more times. Raise --max-new-tokens (a thinking model needs thousands), or "
+            "carry on with --allow-truncation."
+        )

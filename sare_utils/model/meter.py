@@ -1,5 +1,6 @@
 """Reduce a response's activations to rows of numbers. Every trace is measured here, whoever wrote it."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -16,6 +17,8 @@ from sare_utils.model.energies import EnergyFunction, Layers, StepMeasures, meas
 from sare_utils.model.engine.jobs import Activations
 from sare_utils.model.language_model import LanguageModel
 from sare_utils.text.steps import Alignment, Span
+
+SAVE_SECONDS = 1.0
 
 
 class Split(NamedTuple):
@@ -71,10 +74,15 @@ class Meter:
         self.finished: dict[object, _Finished] = {}
         self.skipped: list[Row] = []
         self.tokens_waiting = self.steps_waiting = 0
+        self.taken_at = time.monotonic()
 
     @property
     def is_full(self) -> bool:
         return self.steps_waiting >= 256
+
+    @property
+    def is_time_to_save(self) -> bool:
+        return self.is_full or time.monotonic() - self.taken_at > SAVE_SECONDS
 
     def skip(self, trace: Row, n_tokens: int, reason: str) -> None:
         blanks = dict.fromkeys([*CONFIDENCE_COLUMNS, "coe_r", "coe_c"], np.nan)
@@ -141,6 +149,7 @@ class Meter:
                 rows.pooled.extend(self._pooled_rows(each, mean))
                 rows.tokens.append(_token_row(each, confidence))
         self.finished, self.skipped, self.steps_waiting = {}, [], 0
+        self.taken_at = time.monotonic()
         return rows
 
     def _spectra(self, tallies: list[Tally]) -> np.ndarray:

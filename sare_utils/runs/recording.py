@@ -12,13 +12,14 @@ from sare_utils.columns import PROBLEM_COLUMNS, Row
 from sare_utils.errors import SareError
 from sare_utils.inputs.problems import digest
 from sare_utils.model import engine, hardware
+from sare_utils.model.failed_attempts import FailedAttempts
 from sare_utils.model.generation import prompt_form, with_prompts, write_traces
 from sare_utils.model.language_model import LanguageModel
 from sare_utils.model.live_meter import LiveMeter
 from sare_utils.model.measurement import exact_prompt, read_traces
 from sare_utils.model.meter import Meter, token_table
 from sare_utils.runs.identity import Sample, Stored
-from sare_utils.runs.rereading import SAVE_SECONDS, read_again
+from sare_utils.runs.rereading import read_again
 from sare_utils.settings import GenerateSettings
 from sare_utils.store.folder import RunFolder, write_json
 from sare_utils.store.manifest import Machine, Manifest, is_scored
@@ -35,6 +36,7 @@ class Recorder:
         self.lm, self.folder, self.manifest, self.settings = lm, folder, manifest, settings
         self.meter = Meter(lm)
         self.pending: list[Row] = []
+        self.failed = FailedAttempts()
         self.writer = ThreadPoolExecutor(1)
         self.saving: Future[None] | None = None
         self.saved_at = time.monotonic()
@@ -47,10 +49,14 @@ class Recorder:
         self.manifest["templates"] = self.manifest.get("templates", {}) | templates
         with self._saving():
             self.folder.append({"problems": asked[["id", *PROBLEM_COLUMNS]].to_dict("records")})
-            written, stored = self._written([*siblings, self.folder]), self.folder.ids("traces")
+            folders = [*siblings, self.folder]
+            written, stored = self._written(folders), self.folder.ids("traces")
             if set(asked["id"]) - set(written):
                 live = LiveMeter(self.lm, self.meter, self.settings.steps)
-                write_traces(self.lm, asked, self.settings, self._on_trace, self._on_pass, written, live)
+                self.failed = FailedAttempts(row for each in folders for row in each.rows("failed_attempts"))
+                write_traces(
+                    self.lm, asked, self.settings, self._on_trace, self._on_pass, written, live, self.failed
+                )
                 self._save()
                 self.folder.merge()
                 measured = measured | (self.folder.ids("traces") - stored)
@@ -108,7 +114,7 @@ class Recorder:
         self._on_pass()
 
     def _on_pass(self) -> None:
-        if self.meter.is_full or time.monotonic() - self.saved_at > SAVE_SECONDS:
+        if self.meter.is_time_to_save:
             self._begin_saving()
 
     def _save(self) -> None:
@@ -130,6 +136,7 @@ class Recorder:
         traces, pending = ([{"grader": grader_stamp()} | row for row in rows] for rows in (traces, pending))
         apart = (*PROBLEM_COLUMNS, "context", "messages", "steps", "failed")
         tables = {"traces": _without(traces, apart), "pending": _without(pending, apart)}
+        tables["failed_attempts"] = self.failed.take()
         if is_scored(self.manifest):  # the exact prompt is known only once a trace is read
             tables["problems"] = [{name: row[name] for name in ("id", *PROBLEM_COLUMNS)} for row in traces]
         now = time.monotonic()
@@ -140,7 +147,7 @@ class Recorder:
             self.folder.append(tables | {"steps": steps, "pooled": pooled, "tokens": token_table(tokens)})
             write_json(self.folder.path / "manifest.json", manifest)
 
-        if traces or pending:
+        if any(tables.values()):
             self.saving = self.writer.submit(write, self.manifest.copy())
 
 

@@ -1,6 +1,5 @@
 """Read a stored run's traces again, to add what was not measured when they were written."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -16,8 +15,6 @@ from sare_utils.runs.model_source import ModelSource
 from sare_utils.settings import MeasureSettings
 from sare_utils.store.folder import RunFolder
 from sare_utils.store.run import Run, read_steps
-
-SAVE_SECONDS = 1.0
 
 
 def add_energies(
@@ -89,14 +86,8 @@ def read_again(
         stored.setdefault(step["id"], []).append(kept)
     meter = Meter(lm, functions)
     outdated = [name for name in folder.table("steps").column_names if name in functions] if functions else []
-    saved_at = time.monotonic()
-
-    def save_if_due() -> None:
-        if meter.is_full or time.monotonic() - saved_at > SAVE_SECONDS:
-            save()
 
     def save() -> None:
-        nonlocal saved_at
         _, steps, pooled, tokens = meter.take()
         if outdated:  # a function may have changed, so its old values go once it has given new ones
             folder.put("steps", folder.table("steps").drop_columns(outdated))
@@ -104,14 +95,13 @@ def read_again(
         steps = [step | stored[step["id"]][step["step"] - 1] | _own(step, functions or {}) for step in steps]
         tables = {"steps": steps, "pooled": pooled, "tokens": token_table(tokens)}
         folder.append(tables, kind="update")
-        saved_at = time.monotonic()
 
     inputs = [
         {name: trace.get(name) for name in ("id", "prompt", "response", "token_ids")}
         | {"stored_steps": [(step["start"], step["end"]) for step in stored.get(trace["id"], [])]}
         for trace in traces
     ]
-    read_traces(lm, inputs, settings, meter, save_if_due)
+    read_traces(lm, inputs, settings, meter, lambda: save() if meter.is_time_to_save else None)
     save()
 
 

@@ -20,7 +20,7 @@ from sare_utils.errors import InUse, SareError
 
 # `pending` holds traces that are generated and not yet measured. `traces` is merged after the tables
 # that it refers to, so that a reader never finds a trace without its steps.
-TABLES = ("problems", "steps", "pooled", "tokens", "traces", "pending", "draws")
+TABLES = ("problems", "steps", "pooled", "tokens", "traces", "pending", "failed_attempts", "draws")
 _ROW_GROUP_BYTES = 2**24
 
 
@@ -151,6 +151,8 @@ class RunFolder:
                 self._merge_table(table, [*updates, *merged, *parts])
         if self.ids("pending") <= self.ids("traces"):
             self.file("pending").unlink(missing_ok=True)
+        if {row["trace"] for row in self.rows("failed_attempts", ["trace"])} <= self.ids("traces"):
+            self.file("failed_attempts").unlink(missing_ok=True)
         for leftover in self.path.glob(".*.draft"):
             leftover.unlink()
         shutil.rmtree(self.parts)

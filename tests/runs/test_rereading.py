@@ -11,7 +11,6 @@ import sare_utils as sare
 from sare_utils.columns import OUTLIER_COLUMNS, TOKEN_COLUMNS
 from sare_utils.inputs import hub
 from sare_utils.model import engine, meter
-from sare_utils.runs import rereading
 from sare_utils.store.folder import RunFolder
 from tests.support import tiny
 from tests.support.stored import QUICK, assert_same, forbid, write_rows
@@ -126,7 +125,7 @@ def test_a_slow_reading_that_is_cut_short_carries_on_where_it_stopped(run, lm, m
             raise KeyboardInterrupt
         add(self, trace, *rest)
 
-    monkeypatch.setattr(rereading, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(meter, "SAVE_SECONDS", 0)
     monkeypatch.setattr(meter.Meter, "add", add_until_the_fourth)
     with pytest.raises(KeyboardInterrupt):
         sare.add_energies(old, lm=lm)

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,8 @@ from sare_utils.store.folder import RunFolder, write_json
 from sare_utils.store.run import find_runs
 from tests.support import tiny
 from tests.support.stored import QUICK, assert_same, forbid
+
+DECODE = engine.decode
 
 
 def test_a_second_run_loads_no_model_and_adopts_the_dtype(run, monkeypatch):
@@ -113,9 +116,9 @@ def test_a_damaged_run_names_the_file(tmp_path, name):
 KILLED = """
 import json, os, signal, sys
 import sare_utils as sare
-from sare_utils.runs import recording
+from sare_utils.model import meter
 from sare_utils.store.folder import RunFolder
-recording.SAVE_SECONDS, append, saved = 0, RunFolder.append, []
+meter.SAVE_SECONDS, append, saved = 0, RunFolder.append, []
 def append_then_die(folder, tables):
     append(folder, tables)
     saved.extend(tables.get(sys.argv[4], []))
@@ -144,6 +147,48 @@ def test_after_a_kill_no_trace_is_lost_or_doubled(tmp_path, monkeypatch, name, t
     assert_same(resumed, whole)
     assert len(pd.read_parquet(resumed.path / "steps.parquet")) == len(whole.steps)
     assert {file.name for file in resumed.path.iterdir()} == {file.name for file in whole.path.iterdir()}
+
+
+def attempts_written(monkeypatch, stop_after=None):
+    """Gathers each attempt that the engine finishes. It is interrupted after so many."""
+    written = []
+
+    def decode(lm, job):
+        def on_finish(request, *rest, finish=job.on_finish):
+            written.append((request.row, request.attempt))
+            finish(request, *rest)
+            if len(written) == stop_after:
+                raise KeyboardInterrupt
+
+        DECODE(lm, replace(job, on_finish=on_finish))
+
+    monkeypatch.setattr(engine, "decode", decode)
+    return written
+
+
+@pytest.mark.parametrize("stop_after", [2, 7])
+def test_a_resumed_run_repeats_no_failed_attempt(run, tiny_folder, tmp_path, monkeypatch, stop_after):
+    settings = {"n": 3, "retries": 3}  # random weights give no final answer
+    whole = sare.ensure_run(tiny_folder, out=tmp_path / "other", **QUICK | settings)
+    before = attempts_written(monkeypatch, stop_after)
+    with pytest.raises(KeyboardInterrupt):
+        run(**settings)
+    after = attempts_written(monkeypatch)
+    resumed = run(**settings)
+    assert sorted(before + after) == [(row, attempt) for row in range(3) for attempt in (1, 2, 3, 4)]
+    assert_same(resumed, whole)
+    assert not (resumed.path / "failed_attempts.parquet").exists()
+
+
+def test_repeating_a_mostly_truncated_run_is_refused_at_once(run, monkeypatch):
+    settings = {"n": 8, "retries": 1}
+    with pytest.raises(sare.SareError, match="5 of the first 8"):
+        run(**settings)
+    written = attempts_written(monkeypatch)
+    with pytest.raises(sare.SareError, match="5 of the first 8"):
+        run(**settings)
+    assert not written
+    assert (run(**settings, allow_truncation=True).traces["attempts"] == 2).all()
 
 
 def test_a_merge_that_was_cut_short_can_be_repeated(tmp_path):

@@ -99,9 +99,9 @@ def test_a_full_disk_is_one_message_and_loses_nothing(score, monkeypatch):
 KILLED = """
 import os, signal, sys
 import sare_utils as sare
-from sare_utils.runs import recording
+from sare_utils.model import meter
 from sare_utils.store.folder import RunFolder
-recording.SAVE_SECONDS, append, saved = 0, RunFolder.append, []
+meter.SAVE_SECONDS, append, saved = 0, RunFolder.append, []
 def append_then_die(folder, tables):
     append(folder, tables)
     saved.extend(tables["traces"])
