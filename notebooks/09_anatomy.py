@@ -198,7 +198,7 @@ if pairs:
 # ## Which tokens carry the energy?
 #
 # If energy marks where a step is worked out, the numbers and operators should hold more than their share of it.
-# We sort the tokens of real traces into five kinds, and divide each kind's share of the energy by its share of the tokens. An even spread gives 1.
+# We sort the tokens of a run's first 30 right and 30 wrong traces into five kinds, and divide each kind's share of the energy by its share of the tokens. An even spread gives 1.
 
 
 # %%
@@ -222,12 +222,14 @@ def against_an_even_spread(tokens):
     return totals["energy_share"] / totals["even"]
 
 
+def of_first_traces(run, tokens):
+    first = run.traces.groupby("correct", dropna=False).head(30)
+    return tokens[tokens["id"].isin(first["id"])].dropna(subset="energy_share")
+
+
 tokens = {run: run.extra("tokens") for run in choices.runs}
 tokens = first_of_each_model({r: t for r, t in tokens.items() if t is not None})
-tokens = {
-    run: own[own["id"].isin(own["id"].unique()[:60])].dropna(subset="energy_share")
-    for run, own in tokens.items()
-}
+tokens = {run: of_first_traces(run, own) for run, own in tokens.items()}
 tokens = {run: own for run, own in tokens.items() if len(own)}
 loads = page.each(against_an_even_spread, tokens)
 caption = "The energy that each kind of token holds, as a multiple of an even spread within its step."
