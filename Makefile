@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Most of the libraries' modules are never imported, so compiling them all only adds to the wait.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 
 .PHONY: book test test-all lint notebooks readme
 
@@ -14,8 +16,8 @@ test: .venv/installed-dev
 	$(PYTEST) -m "not slow"
 
 # Also those that need a real model, a browser, Slurm or a whole book.
-test-all: test
-	$(PYTEST) -m slow
+test-all: .venv/installed-dev
+	$(PYTEST)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -33,9 +35,9 @@ notebooks: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+	$(INSTALL) .
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(INSTALL) ".[dev]"
 	touch $@
