@@ -314,7 +314,8 @@ if tests:
             0.10,
         ),
     }
-    caption = f"The aims are for SmolLM3-3B's mean over GSM8K and MATH. The results are on {datasets_of(tests)}."
+    sizes = [f"{len(tests[run].wrong)} of {run.dataset_title}" for run in tests]
+    caption = f"The aims are for SmolLM3-3B's mean over GSM8K and MATH. The traces judged are {in_words(sizes)}."
     aims = {name: against_aim(*result, lacking) for name, result in results.items()}
     page.table("aims", aims, caption, digits=3)
     gain = lead(tests, Method.OURS, Method.FIRST_DESIGN)
@@ -583,8 +584,12 @@ page.table("calibration", errors, "How far the chances are from the truth.", dig
 # %% tags=["hide-input"]
 if errors:
     error = {run: row["calibration error"] for run, row in errors.items()}
-    missed = [run.label for run in error if error[run] >= 0.05]
-    reading = f"missed in {in_words(missed)}" if missed else "met in every run"
+    missed = [
+        f"{run.label}, where noise alone would give {row['from noise alone']:.2f}"
+        for run, row in errors.items()
+        if error[run] >= 0.05
+    ]
+    reading = f"missed in {'; and in '.join(missed)}" if missed else "met in every run"
     page.say(
         f"On traces like those it was trained on, `p_wrong` is off by {span(error.values())} on average. "
         f"The aim of under 0.05 is {reading}."
