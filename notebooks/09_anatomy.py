@@ -43,6 +43,7 @@ from sare_utils.book import plots
 from sare_utils.book.sentences import in_words, span
 from sare_utils.columns import OUTSIZED
 from sare_utils.errors import CannotCompute
+from sare_utils.runs.showcase import opening_traces
 from sare_utils.store.comparing import by_model, first_of_each_model, first_only
 
 choices = sare.Choices(globals())
@@ -223,7 +224,7 @@ def against_an_even_spread(tokens):
 
 
 def of_first_traces(run, tokens):
-    first = run.traces.groupby("correct", dropna=False).head(30)
+    first = opening_traces(run)
     return tokens[tokens["id"].isin(first["id"])].dropna(subset="energy_share")
 
 

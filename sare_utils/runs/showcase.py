@@ -35,6 +35,11 @@ def first_of_each_outcome(traces: pd.DataFrame) -> pd.DataFrame:
     return traces.drop_duplicates(["problem_id", "correct"])
 
 
+def opening_traces(run: Run) -> pd.DataFrame:
+    """The `run`'s first 30 traces of each outcome, whose tokens a shared copy keeps for chapter 9."""
+    return run.traces.groupby("correct", dropna=False).head(_OF_EACH_OUTCOME)
+
+
 def showcase_tables(run: Run, training: Sequence[Run] = ()) -> dict[str, pd.DataFrame]:
     """What the shared copy of a GSM8K `run` holds for the explorer, by the table's name.
 
@@ -46,8 +51,7 @@ def showcase_tables(run: Run, training: Sequence[Run] = ()) -> dict[str, pd.Data
     tables = {}
     if (tokens := run.extra("tokens")) is not None:
         explored = first_of_each_outcome(run.traces[run.traces["problem_id"].isin(questions()["problem_id"])])
-        first = run.traces.groupby("correct").head(_OF_EACH_OUTCOME)
-        tables["tokens"] = tokens[tokens["id"].isin([*explored["id"], *first["id"]])]
+        tables["tokens"] = tokens[tokens["id"].isin([*explored["id"], *opening_traces(run)["id"]])]
     if run.has_pooled and (trained := fit_steps(training)):
         tables["step_risks"] = step_risks(trained.stack, run, trained.folds).astype({"risk": "float32"})
     elif (risks := run.extra("step_risks")) is not None:
