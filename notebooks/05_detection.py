@@ -388,7 +388,7 @@ page.verdict("against_confidence", treated)
 #
 # The abstract concludes that SARE holds information "beyond surface-level signals". If so, a detector that already has the token count and
 # all four confidence scores should improve when it is given SARE's features too.
-# Where a run has only a few dozen wrong answers, 12 more features can also lower the score by overfitting. So a fall says that they do not help at that size.
+# In a run with only a few dozen wrong answers, extra features can also lower the AUROC by overfitting. So a lower AUROC there shows only that they do not help with so little data.
 
 # %%
 page.verdict("beyond_surface", treated)
