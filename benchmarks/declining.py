@@ -25,6 +25,7 @@ from sare_utils.text import prompts
 
 BINS, DRAWS = 10, 200
 REASONS = {
+    "wording": novelty.OTHER_WORDING,
     "far": novelty.FAR,
     "unlikely": novelty.UNLIKELY,
     "no answer": novelty.NO_ANSWER,

@@ -13,6 +13,7 @@ from sare_utils.beyond.novelty import HIDDEN_STATE, Limits, Subspace
 from sare_utils.beyond.stacking import Linear, Stack
 from sare_utils.beyond.step_groups import STEP_GROUPS
 from sare_utils.beyond.training_prompts import Prompt
+from sare_utils.beyond.wording import BUCKETS, Wording
 from sare_utils.errors import SareError
 from sare_utils.locations import DETECTORS
 from sare_utils.settings import KINDS, STEP_MODES, GenerateSettings
@@ -98,7 +99,15 @@ def as_data(fields: Mapping[str, Any]) -> dict[str, Any]:
         "centroids": _rounded(fields["centroids"], _EXACT),
         **_stack_as_data(fields["stack"], fields["folds"]),
         "first_error": steps and _stack_as_data(steps, fields["step_folds"]),
-        "limits": limits and limits._asdict() | {"subspace": _arrays_as_data(limits.subspace)},
+        "limits": limits and _limits_as_data(limits),
+    }
+
+
+def _limits_as_data(limits: Limits) -> dict[str, Any]:
+    wording = limits.wording
+    return limits._asdict() | {
+        "subspace": _arrays_as_data(limits.subspace),
+        "wording": wording and {"questions": wording.questions, "counts": wording.counts.tolist()},
     }
 
 
@@ -199,7 +208,16 @@ def _limits(data: dict[str, Any]) -> Limits:
         least_mean_logprob=float(_numbers(data, "least_mean_logprob")),
         needs_final_answer=_typed(data["needs_final_answer"], bool, "needs_final_answer"),
         needs_prompt=_typed(data["needs_prompt"], bool, "needs_prompt"),
+        wording=None if data.get("wording") is None else _wording(data["wording"]),
+        most_rarity=float(_numbers(data, "most_rarity")) if data.get("wording") else 0.0,
     )
+
+
+def _wording(data: dict[str, Any]) -> Wording:
+    counts, questions = _numbers(data, "counts", BUCKETS), _typed(data["questions"], int, "questions")
+    if not 0 <= counts.min() <= counts.max() <= questions:
+        raise ValueError("a count of its wording is not between 0 and the number of questions")
+    return Wording(counts.astype(int), questions)
 
 
 def _mean_and_scale(data: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:

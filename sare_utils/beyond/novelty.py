@@ -8,16 +8,18 @@ from sklearn.decomposition import PCA
 from sklearn.preprocessing import StandardScaler
 
 from sare_utils.beyond.feature_groups import MEAN_STATES
-from sare_utils.beyond.training_prompts import Prompts, has_training_prompt
+from sare_utils.beyond.training_prompts import Prompts, has_training_prompt, text_of
+from sare_utils.beyond.wording import Wording, fit_wording
 
 HIDDEN_STATE = MEAN_STATES[0]
 FAR = "it is unlike the training traces, as those of another task or writer are"
 UNLIKELY = "the model would be unlikely to write it"
 NO_ANSWER = 'it does not close with "The final answer is" and an answer'
 OTHER_PROMPT = "its prompt is not the training one, which a bare question would be given"
+OTHER_WORDING = "its question is worded unlike the training ones"
 _COMPONENTS = 16
 # The share of new traces, of the training kind, that each limit is set to decline.
-_FAR_SHARE, _UNLIKELY_SHARE = 0.01, 0.005
+_FAR_SHARE, _UNLIKELY_SHARE, _RARE_SHARE = 0.01, 0.005, 0.005
 
 
 class Subspace(NamedTuple):
@@ -39,16 +41,24 @@ class Limits(NamedTuple):
     least_mean_logprob: float
     needs_final_answer: bool
     needs_prompt: bool
+    wording: Wording | None = None  # if every training trace had a question
+    most_rarity: float = 0.0
 
     def reasons(self, traces: pd.DataFrame, states: np.ndarray, prompts: Prompts) -> list[str]:
         """For each of the `traces`, every way in which it is unlike the training ones. Empty if in none."""
         passed = {
             NO_ANSWER: traces["has_final_answer"].to_numpy(bool) | (not self.needs_final_answer),
             OTHER_PROMPT: _in_prompts(traces, prompts) | (not self.needs_prompt),
+            OTHER_WORDING: self._worded_alike(_questions(traces)),
             FAR: self.subspace.distance(states) <= self.most_distance,
             UNLIKELY: traces["mean_logprob"].to_numpy(float) >= self.least_mean_logprob,
         }
         return ["; ".join(why for why, ok in passed.items() if not ok[row]) for row in range(len(traces))]
+
+    def _worded_alike(self, questions: np.ndarray) -> np.ndarray:
+        if self.wording is None:
+            return np.ones(len(questions), bool)
+        return (questions == "") | (self.wording.rarity(questions) <= self.most_rarity)
 
 
 def fit_limits(traces: pd.DataFrame, states: np.ndarray, prompts: Prompts) -> Limits:
@@ -57,13 +67,23 @@ def fit_limits(traces: pd.DataFrame, states: np.ndarray, prompts: Prompts) -> Li
     distances, folds = np.empty(len(states)), traces["fold"].to_numpy()
     for fold in np.unique(folds):
         distances[folds == fold] = _fit_subspace(states[folds != fold]).distance(states[folds == fold])
-    return Limits(
+    limits = Limits(
         subspace=_fit_subspace(states),
         most_distance=_upper_limit(distances, _FAR_SHARE),
         least_mean_logprob=-_upper_limit(-traces["mean_logprob"].to_numpy(float), _UNLIKELY_SHARE),
         needs_final_answer=bool(traces["has_final_answer"].all()),
         needs_prompt=bool(_in_prompts(traces, prompts).all()),
     )
+    if (questions := _questions(traces)).all():
+        wording, rarities = fit_wording(questions)
+        return limits._replace(wording=wording, most_rarity=_upper_limit(rarities, _RARE_SHARE))
+    return limits
+
+
+def _questions(traces: pd.DataFrame) -> np.ndarray:
+    """Empty for a trace that came with only its prompt."""
+    given = traces.reindex(columns=["question"]).to_dict("records")
+    return np.array([text_of(trace, "question") for trace in given], object)
 
 
 def _in_prompts(traces: pd.DataFrame, prompts: Prompts) -> np.ndarray:

@@ -165,6 +165,13 @@ def test_it_declines_another_prompt_but_not_one_that_differs_a_little(detector, 
         assert why.str.contains(novelty.OTHER_PROMPT).tolist() == [is_other] * 2
 
 
+def test_it_declines_a_familiar_response_to_a_question_of_another_kind(detector, reader):
+    familiar = traces(200, 0)["response"][0]
+    same, other = detector.check(reader, ["SECRET  12?", r"Find $\sqrt{x}$."], [familiar] * 2)
+    assert novelty.OTHER_WORDING not in (same.why_unscored or "")
+    assert novelty.OTHER_WORDING in other.why_unscored and other.p_wrong is None
+
+
 @settings(max_examples=5)
 @given(st.integers(0, 2**32))
 def test_the_limits_decline_about_their_share_though_states_outnumber_traces(seed):
