@@ -13,7 +13,7 @@ from sare_utils.beyond.novelty import HIDDEN_STATE, Limits, Subspace
 from sare_utils.beyond.stacking import Linear, Stack
 from sare_utils.beyond.step_groups import STEP_GROUPS
 from sare_utils.beyond.training_prompts import Prompt
-from sare_utils.beyond.wording import BUCKETS, Wording
+from sare_utils.beyond.wording import Wording
 from sare_utils.errors import SareError
 from sare_utils.locations import DETECTORS
 from sare_utils.settings import KINDS, STEP_MODES, GenerateSettings
@@ -104,10 +104,9 @@ def as_data(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _limits_as_data(limits: Limits) -> dict[str, Any]:
-    wording = limits.wording
     return limits._asdict() | {
         "subspace": _arrays_as_data(limits.subspace),
-        "wording": wording and {"questions": wording.questions, "counts": wording.counts.tolist()},
+        "wording": limits.wording and limits.wording._asdict(),
     }
 
 
@@ -214,10 +213,10 @@ def _limits(data: dict[str, Any]) -> Limits:
 
 
 def _wording(data: dict[str, Any]) -> Wording:
-    counts, questions = _numbers(data, "counts", BUCKETS), _typed(data["questions"], int, "questions")
-    if not 0 <= counts.min() <= counts.max() <= questions:
-        raise ValueError("a count of its wording is not between 0 and the number of questions")
-    return Wording(counts.astype(int), questions)
+    counts, questions = _typed(data["counts"], dict, "counts"), _typed(data["questions"], int, "questions")
+    if not counts or not all(0 < _typed(count, int, "a count") <= questions for count in counts.values()):
+        raise ValueError("its wording needs counts from 1 to the number of questions")
+    return Wording(counts, questions)
 
 
 def _mean_and_scale(data: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:

@@ -16,7 +16,7 @@ FAR = "it is unlike the training traces, as those of another task or writer are"
 UNLIKELY = "the model would be unlikely to write it"
 NO_ANSWER = 'it does not close with "The final answer is" and an answer'
 OTHER_PROMPT = "its prompt is not the training one, which a bare question would be given"
-OTHER_WORDING = "its question is worded unlike the training ones"
+OTHER_WORDING = "its question is written unlike the training ones, as in another notation or language"
 _COMPONENTS = 16
 # The share of new traces, of the training kind, that each limit is set to decline.
 _FAR_SHARE, _UNLIKELY_SHARE, _RARE_SHARE = 0.01, 0.005, 0.005
@@ -58,7 +58,7 @@ class Limits(NamedTuple):
     def _worded_alike(self, questions: np.ndarray) -> np.ndarray:
         if self.wording is None:
             return np.ones(len(questions), bool)
-        return (questions == "") | (self.wording.rarity(questions) <= self.most_rarity)
+        return np.array([not each or self.wording.rarity(each) <= self.most_rarity for each in questions])
 
 
 def fit_limits(traces: pd.DataFrame, states: np.ndarray, prompts: Prompts) -> Limits:
@@ -76,8 +76,17 @@ def fit_limits(traces: pd.DataFrame, states: np.ndarray, prompts: Prompts) -> Li
     )
     if (questions := _questions(traces)).all():
         wording, rarities = fit_wording(questions)
-        return limits._replace(wording=wording, most_rarity=_upper_limit(rarities, _RARE_SHARE))
+        return limits._replace(wording=wording, most_rarity=_most_rarity(rarities))
     return limits
+
+
+def _most_rarity(rarities: np.ndarray) -> float:
+    """Tukey's far-out fence, since another notation is far rarer than any plain question.
+
+    Questions made from a template hardly differ, and the fence alone would then decline many.
+    """
+    low, high = np.quantile(rarities, [0.25, 0.75])
+    return max(float(high + 3 * (high - low)), _upper_limit(rarities, _RARE_SHARE))
 
 
 def _questions(traces: pd.DataFrame) -> np.ndarray:

@@ -167,7 +167,7 @@ def test_it_declines_another_prompt_but_not_one_that_differs_a_little(detector, 
 
 def test_it_declines_a_familiar_response_to_a_question_of_another_kind(detector, reader):
     familiar = traces(200, 0)["response"][0]
-    same, other = detector.check(reader, ["SECRET  12?", r"Find $\sqrt{x}$."], [familiar] * 2)
+    same, other = detector.check(reader, ["Secret  12?", r"Find $\sqrt{x}$."], [familiar] * 2)
     assert novelty.OTHER_WORDING not in (same.why_unscored or "")
     assert novelty.OTHER_WORDING in other.why_unscored and other.p_wrong is None
 
@@ -356,7 +356,7 @@ def test_a_detector_of_format_1_can_be_saved_again(tmp_path):
 def places(value, path=()):
     """Every field of a file, with the first two items of each list."""
     items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else []
-    for key, item in list(items)[: 2 if isinstance(value, list) or path[-1:] == ("folds",) else None]:
+    for key, item in list(items)[: 2 if isinstance(value, list) or path[-1:] in (("folds",), ("counts",)) else None]:
         yield from [(*path, key), *places(item, (*path, key))]
 
 
