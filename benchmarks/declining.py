@@ -1,10 +1,11 @@
 """Which traces a detector that was fitted on GSM8K declines, and how well calibrated it is on the others.
 
-    python -m benchmarks.declining BENCHMARKS_DIR [--new RUN_DIR]
+    python -m benchmarks.declining BENCHMARKS_DIR [--new RUN_DIR ...]
 
 BENCHMARKS_DIR holds gsm8k.jsonl, csqa.jsonl and math.jsonl. The responses are the model's recorded ones, or
 made up here.
---new takes a further run on GSM8K, such as that of `sare run --seed 1 --n 100 --samples 8`.
+--new takes further runs of the model, such as that of `sare run --seed 1 --n 100 --samples 8`. With no
+BENCHMARKS_DIR only they are tested, and no model is loaded.
 What the model reads is stored under --out, so another detector with the same prompt is tested in seconds.
 """
 
@@ -114,27 +115,29 @@ def of_new_run(detector, run):
     is_new = ~assessed["in_training"].to_numpy()
     answered = run.traces["parsed"].to_numpy()
     parts = {
-        "new GSM8K traces, of new questions": answered & is_new,
-        "new GSM8K traces, of training questions": answered & ~is_new,
-        "new GSM8K traces, all with a final answer": answered,
-        "new GSM8K traces with no final answer": ~answered,
+        "new questions": answered & is_new,
+        "training questions": answered & ~is_new,
+        "all with a final answer": answered,
+        "no final answer": ~answered,
     }
-    return [summary(name, assessed[rows]) for name, rows in parts.items() if rows.any()]
+    return [summary(f"{run.dataset}, {name}", assessed[rows]) for name, rows in parts.items() if rows.any()]
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("benchmarks", type=Path)
-    parser.add_argument("--new", metavar="RUN_DIR")
+    parser.add_argument("benchmarks", type=Path, nargs="?")
+    parser.add_argument("--new", metavar="RUN_DIR", nargs="+", default=[])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--detector", help="by default the model's ready-made one")
     parser.add_argument("--n", type=int, default=100, help="CSQA traces; the other sets are in proportion")
     parser.add_argument("--out", type=Path, default="output/declining")
     options = parser.parse_args(arguments)
+    if not (options.benchmarks or options.new):
+        parser.error("give BENCHMARKS_DIR, or --new RUN_DIR")
 
     detector = sare.load_detector(options.detector or options.model)
-    rows = of_new_run(detector, sare.load_run(options.new)) if options.new else []
-    for sets in test_sets(options.model, options.benchmarks, options.n):
+    rows = [row for folder in options.new for row in of_new_run(detector, sare.load_run(folder))]
+    for sets in test_sets(options.model, options.benchmarks, options.n) if options.benchmarks else []:
         table = pd.concat(sets, names=["set", None]).reset_index(level="set")
         columns = ["question", "choices", "messages", "response", "is_correct"]
         run = sare.score(table.filter(columns), options.model, options.out, detector=detector)
@@ -142,6 +145,7 @@ def main(arguments=None):
             summary(name, part) for name, part in run.traces.groupby(table["set"].to_numpy(), sort=False)
         ]
     print_table(rows, digits=3)
+    options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "declining.json").write_text(json.dumps(rows, indent=2) + "\n")
 
 

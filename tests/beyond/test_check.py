@@ -356,7 +356,8 @@ def test_a_detector_of_format_1_can_be_saved_again(tmp_path):
 def places(value, path=()):
     """Every field of a file, with the first two items of each list."""
     items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else []
-    for key, item in list(items)[: 2 if isinstance(value, list) or path[-1:] in (("folds",), ("counts",)) else None]:
+    is_long = isinstance(value, list) or path[-1:] in (("folds",), ("counts",))
+    for key, item in list(items)[: 2 if is_long else None]:
         yield from [(*path, key), *places(item, (*path, key))]
 
 
