@@ -51,16 +51,16 @@ class Bootstrap:
         return total / np.where(count > 0, count, np.nan)
 
 
-@lru_cache(4)  # drawing takes longer than most statistics, and each of a run's asks for the same
+@lru_cache(128)  # drawing takes longer than most statistics, and a chapter asks again for each of its runs
 def _times_drawn(groups: int) -> np.ndarray:
     counts = np.random.default_rng(0).multinomial(groups, np.full(groups, 1 / groups), RESAMPLES)
-    return np.vstack([np.ones(groups), counts], dtype=np.float32).T
+    return np.vstack([np.ones(groups), counts]).astype(np.uint8).T
 
 
 def resampled_weights(groups: np.ndarray | pd.Series) -> np.ndarray:
     """(rows, 1 + resamples): how often each row is drawn, with its whole group. The data itself is first."""
     group, distinct = pd.factorize(groups)
-    return _times_drawn(len(distinct))[group]
+    return _times_drawn(len(distinct))[group].astype(np.float32)
 
 
 def cover_training(draws: np.ndarray, folds: int = 5) -> np.ndarray:
