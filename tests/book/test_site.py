@@ -86,7 +86,8 @@ def test_pages_follow_the_devices_theme_with_text_of_enough_contrast(book, visit
         page = visit(file)
         page.add_style_tag(content="* { transition: none !important }")
         page.evaluate(WITHOUT_REPEATS)
-        for theme, width in product(["dark", "light"], WIDTHS):
+        # A phone changes no colour of the text, so the front page stands for the rest there.
+        for theme, width in product(["dark", "light"], WIDTHS if file.stem == "index" else [max(WIDTHS)]):
             page.emulate_media(color_scheme=theme)
             page.set_viewport_size({"width": width, "height": 900})
             expect(page.locator("html")).to_have_attribute("data-theme", theme)

@@ -1,6 +1,5 @@
 import json
 import os
-import re
 import subprocess
 import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -14,6 +13,7 @@ from sare_utils.inputs import hub
 from sare_utils.settings import PAPER_DATASETS
 from sare_utils.store.run import find_runs
 from tests.support import tiny
+from tests.support.chapters import CHAPTER, run_in_process
 
 ROWS = {
     "gsm8k": lambda n: {"question": f"What is {n} + 1?", "answer": f"Add.\n#### {n + 1}"},
@@ -64,7 +64,7 @@ def test_paper_runs_its_18_cells_on_stand_ins(tmp_path, monkeypatch, capsys):
         "--retries",
         "1",
     ]
-    assert arguments.main(["run", *flags, "--out", str(tmp_path / "out")]) == 0
+    assert arguments.main(["run", *flags, "--no-book", "--out", str(tmp_path / "out")]) == 0
     cells = [
         json.loads((run / "manifest.json").read_text())["generation"] for run in find_runs([tmp_path / "out"])
     ]
@@ -72,11 +72,12 @@ def test_paper_runs_its_18_cells_on_stand_ins(tmp_path, monkeypatch, capsys):
         (m, d) for m in folders for d in PAPER_DATASETS
     )
     assert "gemma-3-4b-it on GSM8K: 1 traces" in capsys.readouterr().out
-    page = (tmp_path / "out/book/05_detection.html").read_text()
-    assert "Cannot be computed" in page and "; Phi-4-mini-instruct on GSM8K" in page
-    assert "These are not the paper" not in re.sub(
-        r"(?s)<details.*?</details>", "", (tmp_path / "out/book/index.html").read_text()
-    )
+    shown = {
+        number: run_in_process(script, monkeypatch, stored=str(tmp_path / "out"), out=tmp_path / "out")
+        for number, script in reversed(CHAPTER.items())  # the front page reads what the others found
+    }
+    assert "Cannot be computed" in shown["05"] and "; Phi-4-mini-instruct on GSM8K" in shown["05"]
+    assert "We re-ran their method" in shown["00"] and "other models" not in shown["00"]
 
 
 @pytest.mark.parametrize(
