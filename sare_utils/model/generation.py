@@ -131,10 +131,12 @@ def write_traces(
             trace = problem | {"response": response, "token_ids": ids} | ending | graded
             trace["question_tokens"] = len(lm.encode(problem["question"]))
             on_trace(trace, bool(live and activations and ids and live.finish(trace, request, activations)))
+            progress.retries.end(request.row)
             progress.update()
             return
         failed.add(problem["id"], request.attempt, reason)
         _refuse_truncation(watched, failed, settings)
+        progress.retries.add_failure(request.row, len(ids), attempts - request.attempt)
         # A retry goes first, or the last problems' retries would run on alone at the end.
         queue.appendleft(attempt(request.row, request.prompt, request.attempt + 1))
 
