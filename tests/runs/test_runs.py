@@ -250,6 +250,7 @@ def test_a_recorded_run_opens_whole_and_holds_no_benchmark_text(folder):
         ("SmolLM3-3B", "hotpotqa"): 400,
         ("SmolLM3-3B", "strategyqa"): 400,
         ("SmolLM3-3B", "csqa"): 400,
+        ("SmolLM3-3B", "musique"): 400,
     }
     size = sizes.get((recorded.model_title, recorded.dataset), 800)
     assert len(recorded.traces) == (32 if thinks(recorded) else size)
