@@ -1,7 +1,10 @@
 """Every notebook, through papermill, on a small real run; and the built book, in a browser."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 
 import nbformat
 import pandas as pd
@@ -24,9 +27,14 @@ HOSTILE = (
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    out = tmp_path_factory.mktemp("real")
-    assert arguments.main(["run", "--n", "48", "--out", str(out)]) == 0
-    return out
+    """The main job as a user does it, outside the checkout and with a chapter edited."""
+    folder, installed = tmp_path_factory.mktemp("real"), os.environ.get("SARE_TEST_COMMAND")
+    command = [installed] if installed else [sys.executable, "-m", "sare_utils"]
+    subprocess.run([*command, "notebooks"], cwd=folder, check=True)
+    with (folder / "notebooks/02_energy.py").open("a") as chapter:
+        chapter.write("\n# %% [markdown]\n# An edit of our own.\n")
+    subprocess.run([*command, "run", "--n", "48", "--notebooks", "notebooks"], cwd=folder, check=True)
+    return folder / "output"
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +46,11 @@ def visit():
 def test_the_default_model_gets_some_builtin_problems_right(built):
     (run,) = built.glob("runs/*/*")
     assert 0.25 <= sare.load_run(run).traces["correct"].mean() <= 0.75
+
+
+def test_the_book_holds_the_users_edit_and_the_recorded_step_labels(built):
+    assert "An edit of our own" in (built / "book/02_energy.html").read_text()
+    assert "MR-GSM8K (" in (built / "book/08_steps.html").read_text()
 
 
 def test_every_page_opens_cleanly_and_fits_a_desktop_and_a_phone(built, visit):
