@@ -104,8 +104,8 @@ class Progress(tqdm):
         elapsed = time.monotonic() - self.began
         per_token = per_prompt_token = elapsed / (self.tokens + self.prefilled)
         if self.decode_tokens:
-            per_token = self.decode_seconds / self.decode_tokens
-            per_prompt_token = max(0, elapsed - per_token * self.tokens) / max(self.prefilled, 1)
+            spent_writing = self.tokens * self.decode_seconds / self.decode_tokens
+            per_prompt_token = max(0, elapsed - spent_writing) / max(self.prefilled, 1)
             # As the batch empties, fewer tokens share the cost of a pass.
             tokens, seconds = map(sum, zip(*self.recent, strict=True))
             per_token = seconds / max(tokens, 1)
