@@ -246,7 +246,7 @@ def test_a_recorded_run_opens_whole_and_holds_no_benchmark_text(folder):
     recorded = sare.load_run(folder)
     sizes = {
         ("SmolLM2-1.7B-Instruct", "strategyqa"): 687,
-        ("SmolLM3-3B", "math"): 256,
+        ("SmolLM3-3B", "math"): 400,
         ("SmolLM3-3B", "hotpotqa"): 400,
         ("SmolLM3-3B", "strategyqa"): 400,
         ("SmolLM3-3B", "csqa"): 400,
