@@ -24,7 +24,7 @@ NUMBER = re.compile(
 )
 
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺", "0123456789-+")
-_GROUPING = r"(?:\{,\}|,\\!|\\[ ,;:]|[ ~'\xa0\u2009\u202f]) ?"
+_GROUPING = r"(?:(?:\{,\}|,) ?\\!|\{,\}|\\[ ,;:]|[ ~'\xa0\u2009\u202f]) ?"
 _GROUPED = re.compile(rf"(?<![\d.,/^_])[1-9]\d{{0,2}}(?:{_GROUPING}\d{{3}})+(?![\d/])")
 _FRACTION = re.compile(r"(\d?) ?\\[dtc]?frac ?(?:\{(-?)(\d+)\}|(\d)) ?(?:\{(\d+)\}|(\d))")
 _IN_WORDS = re.compile(
