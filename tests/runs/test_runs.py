@@ -244,14 +244,8 @@ def test_an_interrupted_run_is_read_up_to_its_first_gap(run):
 @pytest.mark.parametrize("folder", find_runs([SOURCES / "data"]), ids=lambda folder: folder.name)
 def test_a_recorded_run_opens_whole_and_holds_no_benchmark_text(folder):
     recorded = sare.load_run(folder)
-    sizes = {
-        ("SmolLM2-1.7B-Instruct", "strategyqa"): 687,
-        ("SmolLM3-3B", "math"): 400,
-        ("SmolLM3-3B", "hotpotqa"): 400,
-        ("SmolLM3-3B", "strategyqa"): 400,
-        ("SmolLM3-3B", "csqa"): 400,
-        ("SmolLM3-3B", "musique"): 400,
-    }
+    sizes = {("SmolLM3-3B", name): 400 for name in ("math", "hotpotqa", "strategyqa", "csqa", "musique")}
+    sizes["SmolLM2-1.7B-Instruct", "strategyqa"] = 687
     size = sizes.get((recorded.model_title, recorded.dataset), 800)
     assert len(recorded.traces) == (32 if thinks(recorded) else size)
     assert recorded.traces["n_steps"].sum() == len(recorded.steps)
